@@ -1,0 +1,1 @@
+"""Speculative decoding for PyTorch inference engines."""
