@@ -1,0 +1,61 @@
+"""The PyTorch back end: the CPU's implementation, and the readable specification."""
+
+import torch
+from torch import Tensor
+
+from forerun.kernels.verify.batch import Feature, SamplingBatch
+from forerun.kernels.verify.noise import BLOCK
+from forerun.kernels.verify.torch_backend import noise
+from forerun.kernels.verify.torch_backend.distribution import Options, argmax, draft_rows, draw
+from forerun.kernels.verify.torch_backend.logprobs import write_logprobs
+from forerun.kernels.verify.torch_backend.match import verify_by_matching
+from forerun.kernels.verify.torch_backend.ratio import verify_by_ratios
+from forerun.kernels.verify.torch_backend.requests import Requests
+from forerun.kernels.verify.types import DraftVocab, Problem, VerifyOutput
+
+# Requests are taken a few at a time, so that the float32 temporaries stay in the CPU's cache.
+CHUNK_LOGITS = 2**20
+
+
+@torch.no_grad()
+def verify(problem: Problem, out: VerifyOutput) -> None:
+    """Fills `out`."""
+    by_ratios = problem.draft_logits is not None and Feature.SAMPLING in problem.params.features
+    rows_at_once = problem.max_depth + 1 if by_ratios else 1
+    for chunk in _chunks(len(out.lengths), problem.target_logits.shape[-1], rows_at_once):
+        requests = Requests(problem, chunk)
+        step = verify_by_ratios(requests) if by_ratios else verify_by_matching(requests)
+        step.write(out, chunk)
+        if out.logprobs is not None:
+            write_logprobs(requests, step, out, chunk)
+
+
+@torch.no_grad()
+def sample_drafts(
+    logits: Tensor,
+    params: SamplingBatch,
+    positions: Tensor,
+    stream: int,
+    slots: Tensor | None,
+    vocab: DraftVocab | None,
+    out: Tensor,
+) -> None:
+    """Fills `out`, [B], with one draw from each row of `logits`, [B, Vd]."""
+    if Feature.SAMPLING not in params.features and vocab is not None:
+        # The ids ascend, so an argmax needs no detour through the target's vocabulary.
+        columns, bad = argmax(logits[:, : len(vocab.target_ids)])
+        out.copy_(vocab.target_ids[columns].masked_fill_(bad, 0))
+        return
+    vocab_size = logits.shape[1] if vocab is None else vocab.vocab_size
+    for chunk in _chunks(len(logits), vocab_size, 1):
+        options = clocks = None
+        if Feature.SAMPLING in params.features:
+            options = Options.of(params, chunk if slots is None else slots[chunk])
+            clocks = noise.clocks(options.key, positions[chunk, None], stream, vocab_size)[:, 0]
+        tokens, bad = draw(draft_rows(logits[chunk], vocab), options, clocks)
+        out[chunk] = tokens.masked_fill_(bad, 0)
+
+
+def _chunks(batch: int, vocab_size: int, rows_per_request: int) -> list[slice]:
+    size = max(1, CHUNK_LOGITS // (max(vocab_size, BLOCK) * rows_per_request))
+    return [slice(start, min(start + size, batch)) for start in range(0, batch, size)]
