@@ -1,0 +1,1 @@
+"""Loading targets and drafters onto transformers' modules."""

@@ -1,0 +1,1 @@
+"""Fits a drafter to a model that ships none."""

@@ -1,0 +1,206 @@
+"""Training data: the target's own answers and its states along them, kept in shards on disk."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from forerun.checkpoints.target import Target
+from forerun.config import SamplingParams
+from forerun.distill.prompts import encode_prompt, write_prompts
+from forerun.engine import LLM
+from forerun.host import (
+    AttentionMetadata,
+    FeatureLayer,
+    Phase,
+    SpecMetadata,
+    WorkerNeeds,
+    WorkerOutput,
+)
+from forerun.workers import PlainWorker
+
+SHARD_PROMPTS = 512
+MAX_PROMPT_TOKENS = 2048
+# Users decode both greedily and by sampling, so the answers take turns.
+TEMPERATURES = (0.7, 0.7, 0.0)
+
+
+@dataclass(frozen=True)
+class Example:
+    """One prompt and its answer, of n tokens in all.
+
+    Attributes:
+        tokens: [n].
+        states: Each feature's [n, hidden size].
+    """
+
+    tokens: Tensor
+    prompt_len: int
+    states: dict[FeatureLayer, Tensor]
+
+
+@dataclass
+class _Recording:
+    prompt_len: int = 0
+    tokens: list[Tensor] = field(default_factory=list)
+    states: list[Tensor] = field(default_factory=list)
+
+
+class _Recorder(PlainWorker):
+    """Decodes plainly, and keeps each request's rows."""
+
+    def __init__(self, features: tuple[FeatureLayer, ...]) -> None:
+        super().__init__()
+        self.features = features
+        self.recordings: list[_Recording] = []
+        self._by_slot: dict[int, _Recording] = {}
+
+    def needs(self, draft_model: Any) -> WorkerNeeds:
+        return replace(super().needs(draft_model), feature_layers=self.features)
+
+    def _forward_impl(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        hidden_states: Tensor,
+        logits: Tensor,
+        attn_metadata: AttentionMetadata,
+        spec_metadata: SpecMetadata,
+        draft_model: Any,
+    ) -> WorkerOutput:
+        sizes = [work.num_rows for work in spec_metadata.work]
+        rows = input_ids.cpu().split(sizes), hidden_states.cpu().split(sizes)
+        for work, tokens, states in zip(spec_metadata.work, *rows, strict=True):
+            if work.start == 0:
+                self._by_slot[work.slot] = _Recording()
+                self.recordings.append(self._by_slot[work.slot])
+            recording = self._by_slot[work.slot]
+            recording.tokens.append(tokens)
+            recording.states.append(states)
+            if work.phase == Phase.LAST_CHUNK:
+                recording.prompt_len = work.start + work.num_rows
+        return super()._forward_impl(
+            input_ids, position_ids, hidden_states, logits, attn_metadata, spec_metadata, draft_model
+        )
+
+
+def generate_data(
+    target: Target,
+    tokenizer: Any,
+    folder: Path,
+    features: tuple[FeatureLayer, ...],
+    *,
+    prompts: Sequence[str],
+    num_prompts: int,
+    max_tokens: int,
+    batch_size: int,
+    seed: int,
+    report: Callable[[int, int], None],
+) -> list[Example]:
+    """Answers all the prompts, and as many of the model's own as make `num_prompts`.
+
+    Shards that are in `folder` already are kept, so an interrupted run goes on where it stopped.
+
+    Args:
+        report: Called with the number of prompts that are done, and of all.
+    """
+    num_prompts = max(num_prompts, len(prompts))
+    recorder = _Recorder(features)
+    max_seq_len = min(target.max_positions, MAX_PROMPT_TOKENS + max_tokens)
+    llm = LLM(target, tokenizer=tokenizer, max_batch_size=batch_size, max_seq_len=max_seq_len)
+    lengths = [len(encode_prompt(llm, text)) for text in prompts]
+    if max(lengths, default=0) >= max_seq_len:
+        raise ValueError(
+            f"prompt {lengths.index(max(lengths)) + 1} has {max(lengths)} tokens; the limit is "
+            f"{max_seq_len - 1}"
+        )
+
+    folder.mkdir(parents=True, exist_ok=True)
+    num_shards = -(-num_prompts // SHARD_PROMPTS)
+    examples: list[Example] = []
+    for shard in range(num_shards):
+        report(len(examples), num_prompts)
+        given = list(prompts[shard::num_shards])
+        seeds = [seed * num_prompts + index for index in range(shard, num_prompts, num_shards)]
+        recipe = json.dumps([target.source, given, seeds, max_tokens]).encode()
+        path = folder / f"data-{hashlib.sha256(recipe).hexdigest()[:16]}.safetensors"
+        if not _has_features(path, features):
+            texts = given + write_prompts(llm, seeds[len(given) :])
+            encoded = [encode_prompt(llm, text) for text in texts]
+            _answer(llm, recorder, encoded, seeds, max_tokens, batch_size)
+            _save_shard(path, recorder.recordings, features)
+            recorder.recordings = []
+        examples += _load_shard(path, features)
+    report(num_prompts, num_prompts)
+    return examples
+
+
+def _answer(
+    writer: LLM,
+    recorder: _Recorder,
+    prompts: list[list[int]],
+    seeds: list[int],
+    max_tokens: int,
+    batch_size: int,
+) -> None:
+    # Room for the longest requests at once: one that was preempted would be recorded twice.
+    lengths = sorted(len(prompt) + max_tokens for prompt in prompts)
+    llm = LLM(
+        writer.target,
+        recorder,
+        max_batch_size=batch_size,
+        max_seq_len=min(lengths[-1], writer.target.max_positions),
+        kv_cache_tokens=sum(length + 32 for length in lengths[-batch_size:]),
+    )
+    params = [
+        SamplingParams(temperature=TEMPERATURES[index % 3], seed=seed, max_tokens=max_tokens)
+        for index, seed in enumerate(seeds)
+    ]
+    for result in llm.generate(prompts, params):
+        if result.error:
+            raise ValueError(f"generating the training data failed: {result.error}")
+
+
+def _has_features(path: Path, features: tuple[FeatureLayer, ...]) -> bool:
+    if not path.exists():
+        return False
+    with safe_open(path, "pt") as shard:
+        return {f"states.{feature}" for feature in features} <= set(shard.keys())
+
+
+def _save_shard(path: Path, recordings: list[_Recording], features: tuple[FeatureLayer, ...]) -> None:
+    states = torch.cat([rows for recording in recordings for rows in recording.states])
+    tensors = {
+        "tokens": torch.cat([rows for recording in recordings for rows in recording.tokens]),
+        "lengths": torch.tensor([sum(map(len, recording.tokens)) for recording in recordings]),
+        "prompt_lens": torch.tensor([recording.prompt_len for recording in recordings]),
+    }
+    for feature, columns in zip(features, states.chunk(len(features), dim=1), strict=True):
+        tensors[f"states.{feature}"] = columns.contiguous()
+    save_atomically(tensors, path)
+
+
+def _load_shard(path: Path, features: tuple[FeatureLayer, ...]) -> list[Example]:
+    with safe_open(path, "pt") as shard:
+        lengths = shard.get_tensor("lengths").tolist()
+        tokens = shard.get_tensor("tokens").split(lengths)
+        prompt_lens = shard.get_tensor("prompt_lens").tolist()
+        states = {name: shard.get_tensor(f"states.{name}").split(lengths) for name in features}
+    return [
+        Example(tokens[index], prompt_lens[index], {name: states[name][index] for name in features})
+        for index in range(len(lengths))
+    ]
+
+
+def save_atomically(tensors: dict[str, Tensor], path: Path) -> None:
+    """An interrupted write never leaves a file that looks whole."""
+    partial = path.with_suffix(".partial")
+    save_file(tensors, partial)
+    partial.replace(path)

@@ -1,0 +1,47 @@
+"""The prompts to distil on: the user's, and more that the model writes itself."""
+
+import random
+from collections.abc import Sequence
+
+from forerun.config import SamplingParams
+from forerun.engine import LLM
+
+MAX_WRITTEN_TOKENS = 64
+
+# The model completes these as the user's turn. They spread its prompts over chat, code and sums.
+OPENINGS = (
+    *("What", "How", "Why", "Which", "Who", "When", "Is", "Can you", "I'm", "I need", "My"),
+    *("Explain", "Describe", "Compare", "Discuss", "Suggest", "List", "Tell me", "Give me"),
+    *("Write", "Write a story", "Write an email", "Create", "Draft", "Imagine", "Pretend"),
+    *("You are", "Summarize", "Rewrite", "Please", "Consider", "Given", "Suppose", "In"),
+    *("If", "A", "There are", "Solve", "Find the", "Calculate", "How many"),
+    *("Write a function", "Write a function to", "Write a function that", "Write a program"),
+    *("Write a Python function to", "Write a Python function that", "Write a Python"),
+    *("Implement", "Implement a function", "Create a function", "Given a list", "Given a string"),
+    *("Complete this function:\n```python\ndef", "Fix this code:\n```python\n"),
+    'Finish the code.\n```python\nfrom typing import',
+    "Here is a function with a docstring. Fill in its body.\n```python\ndef",
+)
+
+
+def encode_prompt(llm: LLM, text: str) -> list[int]:
+    """A user's turn under the chat template, or the bare text for a model that has none."""
+    if llm.tokenizer.chat_template is None:
+        return llm.tokenizer.encode(text)
+    return llm.encode_chat([{"role": "user", "content": text}])
+
+
+def write_prompts(llm: LLM, seeds: Sequence[int]) -> list[str]:
+    """Has the model write one prompt for each seed."""
+    tokenizer = llm.tokenizer
+    openings = [random.Random(seed).choice(OPENINGS) for seed in seeds]
+    if tokenizer.chat_template is None:
+        return openings
+    marker = "\x00"
+    turn = tokenizer.apply_chat_template([{"role": "user", "content": marker}], tokenize=False)
+    lead = turn.partition(marker)[0]
+    results = llm.generate(
+        [tokenizer.encode(lead + opening, add_special_tokens=False) for opening in openings],
+        [SamplingParams(min_p=0.02, seed=seed, max_tokens=MAX_WRITTEN_TOKENS) for seed in seeds],
+    )
+    return [opening + result.text for opening, result in zip(openings, results, strict=True)]

@@ -1,0 +1,236 @@
+"""`LLM`: the engine's public face."""
+
+import operator
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from transformers import AutoTokenizer
+
+from forerun.checkpoints.drafter import load_speculation
+from forerun.checkpoints.target import ModelSource, Target
+from forerun.config import DecodingConfig, SamplingParams
+from forerun.engine.cache import PagedCache
+from forerun.engine.request import Request, TokenMask
+from forerun.engine.results import Generation, StreamUpdate
+from forerun.engine.runner import Runner
+from forerun.engine.scheduler import Scheduler
+from forerun.engine.text import TextStream
+from forerun.host import RequestTable
+from forerun.workers import SpecWorkerBase
+
+Prompt = str | Sequence[int]
+Conversation = Sequence[Mapping[str, Any]]
+
+DEFAULT_MAX_SEQ_LEN = 32_768
+DEFAULT_CACHE_TOKENS = 65_536
+
+
+class LLM:
+    """Generates with a transformers model, speculatively or plainly. Use it from one thread.
+
+    Args:
+        model: A hub id, a folder, or a loaded model, which is left as it is.
+        speculative_config: How to speculate, or a worker of your own. None decodes plainly.
+        tokenizer: By default the model's, if it was given by name. Token ids need none.
+        dtype, device: By default the checkpoint's dtype, on a GPU if there is one. A loaded model
+            keeps its own.
+        max_batch_size: How many requests run at once. The rest wait.
+        max_seq_len: The limit on prompt plus output. By default the model's, up to 32,768.
+        prefill_chunk_size: The most prompt tokens in one step.
+        kv_cache_tokens: The size of the cache that all requests share. When it is full, the
+            youngest request waits, and later prefills again.
+        forced_acceptance: For benchmarks only, as the text becomes meaningless: accept this many
+            drafts per step on average, whatever they are.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource | Target,
+        speculative_config: DecodingConfig | SpecWorkerBase | None = None,
+        *,
+        tokenizer: Any = None,
+        dtype: str | torch.dtype | None = None,
+        device: str | torch.device | None = None,
+        max_batch_size: int = 32,
+        max_seq_len: int | None = None,
+        prefill_chunk_size: int = 512,
+        kv_cache_tokens: int | None = None,
+        forced_acceptance: float | None = None,
+    ) -> None:
+        _check_at_least(1, max_batch_size=max_batch_size, prefill_chunk_size=prefill_chunk_size)
+        _check_at_least(2, max_seq_len=max_seq_len)
+        _check_at_least(0, forced_acceptance=forced_acceptance)
+        self.target = target = model if isinstance(model, Target) else Target(model, dtype, device)
+        self.tokenizer = tokenizer
+        self.max_seq_len = max_seq_len or min(target.max_positions, DEFAULT_MAX_SEQ_LEN)
+        if self.max_seq_len > target.max_positions:
+            raise ValueError(f"max_seq_len={max_seq_len} exceeds the model's {target.max_positions}")
+        _check_at_least(self.max_seq_len, kv_cache_tokens=kv_cache_tokens)
+        if tokenizer is None and isinstance(model, str | PathLike):
+            self.tokenizer = _load_tokenizer(model)
+
+        self.worker, draft_model = load_speculation(target, speculative_config, self.max_seq_len)
+        needs = self.worker.needs(draft_model)
+        # Drafts take cells beyond a request's own tokens.
+        overhang = needs.max_drafts + needs.lookahead_cells
+        default_tokens = min(max_batch_size * (self.max_seq_len + overhang), DEFAULT_CACHE_TOKENS)
+        cache = PagedCache(
+            target.cache_shapes,
+            num_slots=max_batch_size,
+            cells_per_slot=self.max_seq_len + overhang,
+            num_cells=(kv_cache_tokens or max(default_tokens, self.max_seq_len)) + overhang,
+            dtype=target.dtype,
+            device=target.device,
+        )
+        table = RequestTable(needs, max_batch_size, self.max_seq_len, target.vocab_size, target.device)
+        self.runner = Runner(target, self.worker, draft_model, table, cache, forced_acceptance)
+        self.scheduler = Scheduler(table, cache, prefill_chunk_size, target.eos_token_ids)
+        self._requests: WeakValueDictionary[Generation, Request] = WeakValueDictionary()
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        token_mask: TokenMask | None = None,
+    ) -> list[Generation]:
+        """Completes texts or token-id lists, under one `SamplingParams` or one each."""
+        is_single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], int))
+        each_prompt: Sequence[Any] = [prompts] if is_single else prompts
+        each_params = params if isinstance(params, Sequence) else [params] * len(each_prompt)
+        if len(each_params) != len(each_prompt):
+            raise ValueError(f"{len(each_prompt)} prompts, but {len(each_params)} SamplingParams")
+        results: list[Generation] = []
+        try:
+            for prompt, prompt_params in zip(each_prompt, each_params, strict=True):
+                results.append(self.submit(prompt, prompt_params, token_mask=token_mask))
+            for result in results:
+                while result.finish_reason is None:
+                    self.step()
+        finally:
+            for result in results:
+                self.abort(result)
+        return results
+
+    def chat(
+        self,
+        conversations: Conversation | Sequence[Conversation],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        token_mask: TokenMask | None = None,
+    ) -> list[Generation]:
+        """Answers one list of `{"role": ..., "content": ...}` messages, or several."""
+        is_single = len(conversations) > 0 and isinstance(conversations[0], Mapping)
+        each: Sequence[Any] = [conversations] if is_single else conversations
+        return self.generate([self.encode_chat(one) for one in each], params, token_mask=token_mask)
+
+    def stream(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        token_mask: TokenMask | None = None,
+    ) -> Iterator[StreamUpdate]:
+        """Yields one request's output as it comes. Closing the iterator aborts the request."""
+        result = self.submit(prompt, params, token_mask=token_mask)
+        tokens = characters = 0
+        finished = False
+        try:
+            while not finished:
+                while len(result.token_ids) == tokens and result.finish_reason is None:
+                    self.step()
+                update = StreamUpdate(result.text[characters:], result.token_ids[tokens:], result)
+                tokens, characters = len(result.token_ids), len(result.text)
+                finished = result.finish_reason is not None
+                yield update
+        finally:
+            self.abort(result)
+
+    def submit(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        token_mask: TokenMask | None = None,
+    ) -> Generation:
+        """Queues a request, and returns its result, which each `step` then adds to."""
+        params = params or SamplingParams()
+        tokens = self._encode(prompt)
+        self.runner.table.check(tokens, params)
+        if params.stop:
+            self._require_tokenizer("a stop string")
+        if params.seed is None:
+            params = params.model_copy(update={"seed": secrets.randbits(63)})
+        eos_tokens = () if params.ignore_eos else self.target.eos_token_ids
+        room = self.max_seq_len - len(tokens)
+        request = Request(
+            result=Generation(tokens, logprobs=None if params.logprobs is None else []),
+            params=params,
+            stop_tokens=frozenset(params.stop_token_ids + eos_tokens),
+            max_tokens=min(params.max_tokens or room, room),
+            text=None if self.tokenizer is None else TextStream(self.tokenizer, tokens, params.stop),
+            token_mask=token_mask,
+        )
+        self._requests[request.result] = request
+        self.scheduler.waiting.append(request)
+        return request.result
+
+    def step(self) -> bool:
+        """Runs one step, and returns whether requests remain. If it raises, call it again."""
+        try:
+            with torch.no_grad():
+                if batch := self.scheduler.schedule():
+                    self.runner.run(batch)
+        except torch.OutOfMemoryError:
+            raise
+        except BaseException:
+            # An interrupt can land between any two writes, so start again from the tokens alone.
+            while self.scheduler.running:
+                self.scheduler.preempt()
+            raise
+        self.scheduler.retire()
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def abort(self, generation: Generation) -> None:
+        """Ends a request, if it hasn't ended. It keeps the tokens that it has."""
+        if generation.finish_reason is None:
+            self._requests[generation].finish("abort")
+            self.scheduler.retire()
+
+    def encode_chat(self, messages: Conversation, **template_options: Any) -> list[int]:
+        """The token ids of a conversation under the chat template, up to the model's turn."""
+        return self._require_tokenizer("chat").apply_chat_template(
+            list(messages), add_generation_prompt=True, return_dict=False, **template_options
+        )
+
+    def _encode(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            return self._require_tokenizer("a text prompt").encode(prompt) if prompt else []
+        try:
+            return [operator.index(token) for token in prompt]
+        except TypeError:
+            raise ValueError("a prompt must be a text or a list of token ids") from None
+
+    def _require_tokenizer(self, purpose: str) -> Any:
+        if self.tokenizer is None:
+            raise ValueError(f"{purpose} needs a tokenizer: pass tokenizer= to LLM")
+        return self.tokenizer
+
+
+def _load_tokenizer(source: str | PathLike[str]) -> Any:
+    """The model's tokenizer, or None for a folder that holds only weights."""
+    folder = Path(source)
+    if folder.is_dir() and not any(folder.glob("tokenizer*")):
+        return None
+    return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+
+
+def _check_at_least(minimum: int, **options: float | None) -> None:
+    for name, value in options.items():
+        if value is not None and not value >= minimum:
+            raise ValueError(f"{name} must be at least {minimum}, not {value}")

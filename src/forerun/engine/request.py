@@ -1,0 +1,65 @@
+"""A request as the engine tracks it, and the rules by which it ends."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from forerun.config import SamplingParams
+from forerun.engine.results import FinishReason, Generation, TokenLogprobs
+from forerun.engine.text import TextStream
+
+TokenMask = Callable[[Sequence[int]], Tensor | None]
+"""Maps new tokens to those that may follow: [ceil(V / 32)] int32 bits, or None for any."""
+
+
+@dataclass(eq=False)
+class Request:
+    """Attributes:
+    params: With the seed settled, so that a preempted request resumes its own draws.
+    stop_tokens: The request's and, unless it ignores them, the model's.
+    max_tokens: Its own limit or the context's, whichever comes first.
+    slot: Set while it runs.
+    cached: How many of its tokens the target's cache holds.
+    decoding: Whether prefill is over.
+    waiting_drafts: How many drafts wait for it in the request table.
+    """
+
+    result: Generation
+    params: SamplingParams
+    stop_tokens: frozenset[int]
+    max_tokens: int
+    text: TextStream | None
+    token_mask: TokenMask | None = None
+    slot: int = -1
+    cached: int = 0
+    decoding: bool = False
+    waiting_drafts: int = 0
+
+    @property
+    def length(self) -> int:
+        return len(self.result.prompt_token_ids) + len(self.result.token_ids)
+
+    def extend(self, tokens: Sequence[int], logprobs: Sequence[TokenLogprobs] = ()) -> int:
+        """Appends tokens up to the first that ends the request, and returns how many."""
+        result = self.result
+        for index, token in enumerate(tokens):
+            result.token_ids.append(token)
+            if result.logprobs is not None:
+                result.logprobs.append(logprobs[index])
+            may_stop = len(result.token_ids) > self.params.min_tokens
+            is_stop_token = may_stop and token in self.stop_tokens
+            if self.text and not is_stop_token:
+                result.text += self.text.push(token, may_stop)
+            if is_stop_token or (self.text and self.text.stopped):
+                self.finish("stop")
+            elif len(result.token_ids) == self.max_tokens:
+                self.finish("length")
+            if result.finish_reason:
+                return index + 1
+        return len(tokens)
+
+    def finish(self, reason: FinishReason, error: str | None = None) -> None:
+        if self.text:
+            self.result.text += self.text.flush()
+        self.result.finish_reason, self.result.error = reason, error

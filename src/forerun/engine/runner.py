@@ -1,0 +1,93 @@
+"""One step of the engine: the target's pass, the worker, and recording what they gave."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import nvtx
+
+from forerun.checkpoints.target import Target
+from forerun.engine.cache import PagedAttention, PagedCache
+from forerun.engine.masks import step_bitmask
+from forerun.engine.request import Request
+from forerun.engine.results import TokenLogprobs
+from forerun.host import Phase, RequestTable, SpecMetadata, Work, WorkerOutput, plan_step
+from forerun.workers.base import SpecWorkerBase
+
+
+class Runner:
+    def __init__(
+        self,
+        target: Target,
+        worker: SpecWorkerBase,
+        draft_model: Any,
+        table: RequestTable,
+        cache: PagedCache,
+        forced_acceptance: float | None,
+    ) -> None:
+        self.target, self.worker, self.draft_model = target, worker, draft_model
+        self.table, self.cache = table, cache
+        self._forced_acceptance = forced_acceptance
+
+    def run(self, batch: Sequence[tuple[Request, Work]]) -> None:
+        """Runs a scheduled step. If it runs out of memory, nothing has changed."""
+        requests, work = zip(*batch, strict=True)
+        step = plan_step(self.table, work)
+        bitmask, errors = None, dict[Request, str]()
+        if any(request.token_mask for request in requests):
+            bitmask, errors = step_bitmask(requests, step)
+        step = replace(step, bitmask=bitmask, forced_acceptance=self._forced_acceptance)
+        drafted = step.drafts.counts
+        output = self.forward(step)
+        _record(requests, step, output, drafted.tolist(), errors)
+
+    def forward(self, step: SpecMetadata) -> WorkerOutput:
+        """The device's part of a step, which reads nothing back."""
+        attention = PagedAttention(self.cache, step)
+        inputs = step.input_ids, step.position_ids
+        with nvtx.annotate("target", domain="forerun"):
+            features = self.table.needs.feature_layers
+            hidden, logits = self.target(*inputs, attention, step.logit_rows, features)
+        return self.worker(*inputs, hidden, logits, attention, step, self.draft_model)
+
+
+def _record(
+    requests: Sequence[Request],
+    step: SpecMetadata,
+    output: WorkerOutput,
+    drafted: list[int],
+    errors: dict[Request, str],
+) -> None:
+    tokens, lengths = output.new_tokens.tolist(), output.new_tokens_lens.tolist()
+    failed, next_drafts = output.error.tolist(), output.next_draft_tokens.tolist()
+    for index, (request, work) in enumerate(zip(requests, step.work, strict=True)):
+        length = lengths[index]
+        if request in errors:
+            request.finish("error", errors[request])
+            continue
+        # The last token of a failed request came from the unusable row; those before it are sound.
+        sound = tokens[index][: length - failed[index]]
+        kept = request.extend(sound, _logprobs(request, output, index, len(sound)))
+        if failed[index] and not request.result.finish_reason:
+            request.finish("error", "the model's logits had a NaN, or allowed no token")
+        if work.phase == Phase.DECODE:
+            request.result.stats.record(drafted[index], min(kept, length - 1), kept)
+        request.cached += length if work.phase == Phase.DECODE else work.num_rows
+        request.decoding = work.phase != Phase.CHUNK
+        request.waiting_drafts = sum(token >= 0 for token in next_drafts[index])
+
+
+def _logprobs(request: Request, output: WorkerOutput, index: int, length: int) -> list[TokenLogprobs]:
+    if (top := request.params.logprobs) is None:
+        return []
+    assert output.logprobs is not None
+    own = output.logprobs[index, :length].tolist()
+    if not top:
+        return [TokenLogprobs(logprob, {}) for logprob in own]
+    assert output.top_tokens is not None
+    assert output.top_logprobs is not None
+    ids, values = output.top_tokens[index].tolist(), output.top_logprobs[index].tolist()
+    return [
+        TokenLogprobs(logprob, dict(zip(ids[rank][:top], values[rank], strict=False)))
+        for rank, logprob in enumerate(own)
+    ]

@@ -1,0 +1,106 @@
+"""Paged attention in PyTorch: gather a few requests' cells, then attend densely."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from forerun.kernels.attention.plan import DISCARD_CELL, ZERO_CELL, AttentionKind, PagedPlan
+
+# Requests are gathered in groups of about this many cells, which stay in the CPU's cache.
+GROUP_CELLS = 4096
+
+
+@dataclass(frozen=True)
+class _Group:
+    """G neighbouring requests, padded to Q rows and L cells each."""
+
+    query_heads: Tensor  # [G * KV heads * heads per KV head * Q], into the flattened queries
+    cells: Tensor  # [G * L], into the pool
+    bias: Tensor  # [G, 1, heads per KV head * Q, L], 0 or -inf
+
+
+def store_kv(keys: Tensor, values: Tensor, cache: Tensor, plan: PagedPlan) -> None:
+    cache.index_copy_(0, plan.row_cells, torch.cat([keys, values], dim=-1))
+
+
+def paged_attention(queries: Tensor, cache: Tensor, plan: PagedPlan, kind: AttentionKind) -> Tensor:
+    num_rows, heads, key_size = queries.shape
+    kv_heads, cell_size = cache.shape[1:]
+    signature = (heads, kv_heads, kind.window, kind.causal, queries.dtype)
+    if signature not in plan.shared:
+        plan.shared[signature] = _plan_groups(plan, heads, kv_heads, kind, queries.dtype)
+    groups, sources = plan.shared[signature]
+
+    flat_queries = queries.reshape(-1, key_size)
+    outputs = []
+    for group in groups:
+        size = len(group.bias)
+        # The heads that share a KV head attend as extra rows, so that KV is read once.
+        query = flat_queries.index_select(0, group.query_heads).view(size, kv_heads, -1, key_size)
+        cells = cache.index_select(0, group.cells).view(size, -1, kv_heads, cell_size)
+        key, value = cells.transpose(1, 2).split([key_size, cell_size - key_size], dim=-1)
+        outputs.append(_attend(query, key, value, group.bias, kind).flatten(0, 2))
+    joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+    return joined.index_select(0, sources).view(num_rows, heads, -1)
+
+
+def move_path(caches: Tensor, plan: PagedPlan, path: Tensor) -> None:
+    slots, starts = plan.layout.slots[:, None], plan.layout.starts[:, None]
+    accepted = path >= 0
+    ranks = torch.arange(path.shape[1], device=path.device) * accepted
+    sources = plan.pool_cells(slots, starts + path.clamp(min=0))
+    targets = torch.where(accepted, plan.pool_cells(slots, starts + ranks), DISCARD_CELL)
+    caches.index_copy_(1, targets.flatten(), caches.index_select(1, sources.flatten()))
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, kind: AttentionKind) -> Tensor:
+    if kind.softcap is None:
+        return F.scaled_dot_product_attention(query, key, value, bias, scale=kind.scale)
+    scores = torch.tanh(query @ key.mT * (kind.scale / kind.softcap)) * kind.softcap + bias
+    precise = torch.promote_types(scores.dtype, torch.float32)
+    return scores.softmax(-1, dtype=precise).to(value.dtype) @ value
+
+
+def _plan_groups(
+    plan: PagedPlan, heads: int, kv_heads: int, kind: AttentionKind, dtype: torch.dtype
+) -> tuple[list[_Group], Tensor]:
+    """Returns the groups, and [T * heads]: where each row's heads lie in their joined outputs."""
+    layout = plan.layout
+    device = layout.slots.device
+    head_ids = torch.arange(heads, device=device)
+    groups = []
+    for members, num_queries, num_cells in _neighbours(plan):
+        # A request with fewer rows repeats its last one.
+        rows = layout.offsets[members, None] + torch.arange(num_queries, device=device)
+        rows = torch.minimum(rows, layout.last_rows[members, None])
+        cells = torch.arange(num_cells, device=device)
+        pool_cells = plan.pool_cells(layout.slots[members, None], cells)
+        stored = cells <= layout.cells[rows[:, -1:]]
+        visible = layout.visible(rows, num_cells, kind.window, kind.causal)
+        bias = torch.where(visible, 0.0, -torch.inf).to(dtype)
+        groups.append(
+            _Group(
+                query_heads=(rows[:, None] * heads + head_ids[:, None]).flatten(),
+                cells=torch.where(stored, pool_cells, ZERO_CELL).flatten(),
+                bias=bias.repeat(1, heads // kv_heads, 1)[:, None],
+            )
+        )
+    limits = torch.tensor(layout.row_limits, device=device)
+    firsts = ((limits.cumsum(0) - limits) * heads)[layout.requests] + layout.ranks
+    return groups, (firsts[:, None] + head_ids * limits[layout.requests, None]).flatten()
+
+
+def _neighbours(plan: PagedPlan) -> Iterator[tuple[slice, int, int]]:
+    """Splits the batch into runs with one row limit: (requests, rows each, cells each)."""
+    row_limits, cell_limits = plan.layout.row_limits, plan.cell_limits
+    first, widest = 0, 0
+    for index, cells in enumerate(cell_limits):
+        too_large = (index - first + 1) * max(widest, cells) > GROUP_CELLS
+        if index > first and (too_large or row_limits[index] != row_limits[first]):
+            yield slice(first, index), row_limits[first], widest
+            first, widest = index, 0
+        widest = max(widest, cells)
+    yield slice(first, len(cell_limits)), row_limits[first], widest

@@ -1,0 +1,25 @@
+"""Launcher of the n-gram kernel."""
+
+from torch import Tensor
+
+from forerun.kernels.ngram import torch_backend
+
+
+def ngram_lookup(
+    history: Tensor, slots: Tensor, lengths: Tensor, suffixes: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Finds the longest end of each suffix that occurs in its request's history with a successor.
+
+    Among equally long matches, the latest wins.
+
+    Args:
+        history: [slots, L] int64 token ids, with any row stride.
+        slots: [B], each request's row of `history`.
+        lengths: [B], how many of that row's tokens count; from 1 to L.
+        suffixes: [B, S, n] int64, S suffixes per request, newest token last. -1 matches nothing.
+
+    Returns:
+        matched: [B, S] int64, how many tokens match; from 0 to n.
+        successors: [B, S] int64, the index of the token after the match; 0 if there is none.
+    """
+    return torch_backend.ngram_lookup(history, slots, lengths, suffixes)

@@ -1,0 +1,2 @@
+from forerun.workers.base import SpecWorkerBase
+from forerun.workers.plain import PlainWorker

@@ -1,0 +1,116 @@
+"""The base of every worker: whatever a subclass does, the host gets its metadata back."""
+
+from abc import ABCMeta, abstractmethod
+from typing import Any
+
+import nvtx
+from torch import Tensor, nn
+
+from forerun.config import DecodingConfig
+from forerun.host import AttentionMetadata, SpecMetadata, WorkerNeeds, WorkerOutput
+from forerun.workers.restore import restoring
+
+_GUARDED = ("forward", "__call__")
+
+
+def _displaced(cls: type, name: str) -> TypeError:
+    return TypeError(
+        f"{cls.__name__} must not replace `{name}`: SpecWorkerBase.forward is what restores the "
+        "host's attention metadata. Implement `_forward_impl` instead."
+    )
+
+
+def _check_entry_points(cls: type) -> None:
+    """Raises if anything in the class's ancestry comes before the base's own entry points."""
+    for name in _GUARDED:
+        owner = next(parent for parent in cls.__mro__ if name in vars(parent))
+        if owner not in (SpecWorkerBase, nn.Module):
+            raise _displaced(cls, name)
+
+
+class _WorkerType(ABCMeta):
+    def __setattr__(cls, name: str, value: Any) -> None:
+        if name in _GUARDED:
+            raise _displaced(cls, name)
+        super().__setattr__(name, value)
+
+    def __delattr__(cls, name: str) -> None:
+        if name in _GUARDED:
+            raise _displaced(cls, name)
+        super().__delattr__(name)
+
+
+class SpecWorkerBase(nn.Module, metaclass=_WorkerType):
+    """Verifies one step's drafts and proposes the next. Subclasses implement `_forward_impl`.
+
+    A worker holds no per-request state of its own: that lives in the host's `RequestTable`.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _check_entry_points(cls)
+
+    def __init__(self, config: DecodingConfig) -> None:
+        # A parent's `__init_subclass__` may have skipped ours.
+        _check_entry_points(type(self))
+        super().__init__()
+        self.config = config
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _GUARDED:
+            raise _displaced(type(self), name)
+        super().__setattr__(name, value)
+
+    def needs(self, draft_model: Any) -> WorkerNeeds:
+        """What the host must set aside. The default suits a chain that needs no cache."""
+        config = self.config
+        depth = config.max_draft_len or 0
+        markers = (config.begin_thinking_phase_token, config.end_thinking_phase_token)
+        return WorkerNeeds(
+            max_drafts=depth,
+            max_depth=depth,
+            thinking_tokens=markers if config.use_relaxed_acceptance_for_thinking else None,
+        )
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        hidden_states: Tensor,
+        logits: Tensor,
+        attn_metadata: AttentionMetadata,
+        spec_metadata: SpecMetadata,
+        draft_model: Any,
+    ) -> WorkerOutput:
+        """Runs one step after the target's pass, and leaves `attn_metadata` as it found it.
+
+        If it raises, the step can be repeated from the target's pass.
+
+        Args:
+            input_ids, position_ids: [T], what the target was given.
+            hidden_states: [T, features], the target's states that `needs` names.
+            logits: [R, V], the target's, at `spec_metadata.logit_rows`.
+        """
+        with nvtx.annotate("step", domain="forerun"), restoring(attn_metadata):
+            return self._forward_impl(
+                input_ids,
+                position_ids,
+                hidden_states,
+                logits,
+                attn_metadata,
+                spec_metadata,
+                draft_model,
+            )
+
+    @abstractmethod
+    def _forward_impl(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        hidden_states: Tensor,
+        logits: Tensor,
+        attn_metadata: AttentionMetadata,
+        spec_metadata: SpecMetadata,
+        draft_model: Any,
+    ) -> WorkerOutput:
+        """The algorithm: `accept`, draft, `commit`. It may change any of `spec_dec_fields`."""

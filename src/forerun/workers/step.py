@@ -1,0 +1,141 @@
+"""The two ends of a step, which every worker shares: `accept` first, and `commit` last."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import nvtx
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from forerun.config import DecodingConfig
+from forerun.host import AttentionMetadata, Drafts, Phase, SpecMetadata, WorkerOutput
+from forerun.kernels.verify import DraftVocab, RelaxedAcceptance, VerifyOutput, verify
+
+
+@dataclass(frozen=True, eq=False)
+class Accepted:
+    """The outcome of verification.
+
+    Attributes:
+        lengths: [B], the number of emitted tokens; 0 for padding and for an unfinished prompt.
+        kept_rows: [B], how many of a request's rows in the target's pass stay in its sequence.
+        ends: [B], the position of its newest token: the first that the target hasn't kept.
+        newest: [B], that token.
+    """
+
+    verified: VerifyOutput
+    lengths: Tensor
+    kept_rows: Tensor
+    ends: Tensor
+    newest: Tensor
+
+
+def accept(
+    config: DecodingConfig,
+    logits: Tensor,
+    step: SpecMetadata,
+    drawn_from: Tensor | None = None,
+    draft_vocab: DraftVocab | None = None,
+) -> Accepted:
+    """Verifies the step's drafts, and writes the emitted tokens to their places in the table.
+
+    Args:
+        logits: [R, V], the target's.
+        drawn_from: [slots, max drafts, draft vocabulary], if the drafts were sampled from logits.
+    """
+    requests, layout, drafts = step.requests, step.layout, step.drafts
+    with nvtx.annotate("verify", domain="forerun"):
+        decodes = step.phases == Phase.DECODE
+        first_positions = layout.starts + torch.where(decodes, 1, layout.row_counts)
+        width = drafts.tokens.shape[1]
+        relaxed = None
+        if markers := requests.needs.thinking_tokens:
+            relaxed = RelaxedAcceptance(config.relaxed_topk, config.relaxed_delta, *markers)
+        draft_logits = None if drawn_from is None or not width else drawn_from[step.slots, :width]
+        verified = verify(
+            logits,
+            drafts.tokens,
+            requests.sampling,
+            first_positions,
+            parents=drafts.parents if requests.needs.branches else None,
+            draft_logits=draft_logits,
+            method=config.method,
+            slots=step.slots,
+            offsets=step.logit_offsets,
+            history=requests.counts,
+            bitmask=step.bitmask,
+            draft_vocab=None if draft_logits is None else draft_vocab,
+            relaxed=relaxed,
+            thinking=None if relaxed is None else requests.thinking[step.slots],
+            forced_acceptance=step.forced_acceptance,
+        )
+
+        lengths = verified.lengths * (step.phases >= Phase.LAST_CHUNK)
+        ranks = torch.arange(width + 1, device=logits.device)
+        # Keyed by position, so a repeated step writes the same again.
+        columns = torch.where(ranks < lengths[:, None], first_positions[:, None] + ranks, -1)
+        requests.tokens[step.slots[:, None], columns] = verified.tokens.long()
+        kept_rows = torch.where(decodes, lengths, layout.row_counts)
+        ends = layout.starts + kept_rows
+        return Accepted(verified, lengths, kept_rows, ends, requests.tokens[step.slots, ends])
+
+
+def commit(
+    accepted: Accepted,
+    drafts: Drafts | None,
+    attn_metadata: AttentionMetadata,
+    step: SpecMetadata,
+    state: Sequence[tuple[Tensor, Tensor]] = (),
+) -> WorkerOutput:
+    """Makes every write that a repeated step couldn't undo, once nothing else can fail.
+
+    Args:
+        drafts: The drafts for the next step, if any.
+        state: The worker's own writes: pairs of a [slots, ...] buffer and its [B, ...] new rows.
+    """
+    requests, verified, slots = step.requests, accepted.verified, step.slots
+    with nvtx.annotate("commit", domain="forerun"):
+        if drafts is None:
+            drafts = Drafts.none(len(slots), slots.device)
+        emits = accepted.lengths > 0
+        silent = ~emits[:, None]
+        tokens = drafts.tokens.long().masked_fill(silent, -1)
+        survival = drafts.survival.float().masked_fill(tokens < 0, 0)
+        drafts = Drafts(tokens, drafts.parents.long(), survival, drafts.logits)
+        spare = (0, requests.needs.max_drafts - tokens.shape[1])
+        if spare[1] < 0:
+            raise ValueError(
+                f"{tokens.shape[1]} drafts, but the worker's needs() allow "
+                f"{requests.needs.max_drafts}"
+            )
+        writes = [
+            *state,
+            (requests.draft_tokens, F.pad(drafts.tokens, spare, value=-1)),
+            (requests.draft_parents, F.pad(drafts.parents, spare)),
+            (requests.draft_survival, F.pad(drafts.survival, spare)),
+        ]
+        if verified.thinking is not None:
+            thinking = torch.where(emits, verified.thinking, requests.thinking[slots])
+            writes.append((requests.thinking, thinking))
+        output = WorkerOutput(
+            new_tokens=verified.tokens.masked_fill(silent, -1),
+            new_tokens_lens=accepted.lengths,
+            path=verified.path,
+            error=verified.error & emits,
+            next_drafts=drafts,
+            next_new_tokens=torch.cat([accepted.newest[:, None], drafts.tokens], dim=1),
+            logprobs=verified.logprobs,
+            top_tokens=verified.top_tokens,
+            top_logprobs=verified.top_logprobs,
+        )
+        counts = requests.counts
+        count_tokens = counts and counts.stage(slots, output.new_tokens, accepted.lengths)
+        attn_metadata.commit_path(step.layout, verified.path)
+
+        # Nothing below allocates.
+        if count_tokens:
+            count_tokens()
+        for buffer, rows in writes:
+            buffer.index_copy_(0, slots, rows)
+        return output
