@@ -7,7 +7,7 @@ from torch import Tensor
 
 from forerun.kernels import backend
 from forerun.kernels.verify import checks, torch_backend
-from forerun.kernels.verify.batch import SamplingBatch
+from forerun.kernels.verify.batch import Feature, SamplingBatch
 from forerun.kernels.verify.history import TokenCounts
 from forerun.kernels.verify.noise import Stream
 from forerun.kernels.verify.types import (
@@ -94,7 +94,7 @@ def verify(
 
     problem.max_depth = min(problem.max_depth, num_drafts)
     # Greedy requests and point-mass drafts reduce both ratio tests to drawing and comparing.
-    if method == "match" or problem.max_depth == 0:
+    if method == "match" or problem.max_depth == 0 or Feature.SAMPLING not in params.features:
         problem.draft_logits = None
     if batch:
         _back_end(target_logits).verify(problem, out)

@@ -12,13 +12,14 @@ from torch import Tensor
 
 from forerun.config.sampling import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_STOP_TOKENS, SamplingParams
 from forerun.kernels.verify.noise import seed_key
+from forerun.kernels.verify.schedule import ARRIVAL_COUNTERS
 
 MAX_EOS_TOKENS = 64
 MAX_BIASED_TOKENS = MAX_LOGIT_BIASES + MAX_STOP_TOKENS + MAX_EOS_TOKENS
 
 _IDLE = SamplingParams(temperature=0, seed=0)
-# Keeps 1 / temperature finite in float32.
-_MIN_TEMPERATURE = 1e-30
+# Keeps 1 / temperature finite and above zero in float32.
+_MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-30, 1e30
 
 
 class Feature(IntFlag):
@@ -86,6 +87,8 @@ class SamplingBatch:
         biases: [slots, MAX_BIASED_TOKENS, 3] int32, once a slot has needed it. A slot's first
             `NUM_BIASED` entries hold ascending token ids, each with the float32 bits of its
             bias before `FIRST_STOP_POSITION` and from there on.
+        arrivals: counters through which a kernel's programs meet; zero between launches. So
+            calls that share a batch must not overlap on different CUDA streams.
     """
 
     def __init__(self, num_slots: int, device: torch.device | str = "cpu") -> None:
@@ -96,6 +99,7 @@ class SamplingBatch:
         self.floats = _columns([idle.floats], torch.float32).to(device).repeat(1, num_slots)
         self.ints = _columns([idle.ints], torch.int64).to(device).repeat(1, num_slots)
         self.biases: Tensor | None = None
+        self.arrivals = torch.zeros(ARRIVAL_COUNTERS, dtype=torch.int32, device=device)
         self.device = self.floats.device
         self.temperature = self.floats[FloatField.TEMPERATURE]
         self._needs = [idle.needs] * num_slots
@@ -201,7 +205,7 @@ def _encode(params: SamplingParams, prompt_len: int, eos_token_ids: tuple[int, .
     sampled = params.temperature > 0
     top_k = min(max(params.top_k, 0), 2**31 - 1) if sampled else 0
     top_p, min_p = (params.top_p, params.min_p) if sampled else (1.0, 0.0)
-    temperature = max(params.temperature, _MIN_TEMPERATURE) if sampled else 0.0
+    temperature = min(max(params.temperature, _MIN_TEMPERATURE), _MAX_TEMPERATURE) if sampled else 0
     penalties = [params.repetition_penalty, params.presence_penalty, params.frequency_penalty]
     used = (
         (Feature.SAMPLING, sampled),

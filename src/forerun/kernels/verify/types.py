@@ -41,7 +41,8 @@ class RelaxedAcceptance:
     """A lossy rule for the thinking phase, which runs from `begin_token` to `end_token`.
 
     There, a draft is also accepted if it is among the target's `topk` best tokens and its
-    probability is within `delta` of the best one's.
+    probability is within `delta` of the best one's. Probabilities are those before truncation,
+    at the request's temperature, or at 1 if it is greedy.
     """
 
     topk: int

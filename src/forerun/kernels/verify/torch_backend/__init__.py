@@ -20,7 +20,7 @@ CHUNK_LOGITS = 2**20
 @torch.no_grad()
 def verify(problem: Problem, out: VerifyOutput) -> None:
     """Fills `out`."""
-    by_ratios = problem.draft_logits is not None and Feature.SAMPLING in problem.params.features
+    by_ratios = problem.draft_logits is not None
     rows_at_once = problem.max_depth + 1 if by_ratios else 1
     for chunk in _chunks(len(out.lengths), problem.target_logits.shape[-1], rows_at_once):
         requests = Requests(problem, chunk)

@@ -34,7 +34,6 @@ def write_logprobs(requests: Requests, step: Step, out: VerifyOutput, chunk: sli
                 requests.arange(0, requests.vocab_size), ranks(logits)[0], alpha=2**31
             )
             best = order.topk(count, largest=False).indices
-            out.top_tokens[chunk, depth, :count] = best.where(emits, -1)
-            out.top_logprobs[chunk, depth, :count] = logprobs.gather(1, best).where(
-                emits, -math.inf
-            )
+            values = logprobs.gather(1, best).where(emits, -math.inf)
+            out.top_logprobs[chunk, depth, :count] = values
+            out.top_tokens[chunk, depth, :count] = best.where(values > -math.inf, -1)

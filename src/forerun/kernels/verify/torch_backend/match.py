@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from forerun.kernels.verify.batch import Feature
+from forerun.kernels.verify.batch import Feature, FloatField
 from forerun.kernels.verify.noise import Stream
 from forerun.kernels.verify.torch_backend import noise
 from forerun.kernels.verify.torch_backend.distribution import draw
@@ -43,7 +43,7 @@ def verify_by_matching(requests: Requests) -> Step:
                 accepted = children & (drafts == token)
             if problem.relaxed is not None and thinking is not None:
                 may_relax = thinking & ~accepted.any(1, keepdim=True)
-                accepted |= children & may_relax & _near_best(logits, drafts, problem.relaxed)
+                accepted |= children & may_relax & _near_best(logits, requests, problem.relaxed)
             descends, child = accepted.max(1, keepdim=True)
             if requests.forced_count is not None or problem.relaxed is not None:
                 token = drafts.gather(1, child).where(descends, token)
@@ -90,13 +90,15 @@ def _trim(
     return Step(tokens, nodes.where(emits, -1), (bad & emits).any(1), thinking)
 
 
-def _near_best(logits: Tensor, drafts: Tensor, relaxed: RelaxedAcceptance) -> Tensor:
-    """[B, N]: which `drafts` the relaxed rule would accept after `logits`, [B, V]."""
+def _near_best(logits: Tensor, requests: Requests, relaxed: RelaxedAcceptance) -> Tensor:
+    """[B, N]: which drafts the relaxed rule would accept after `logits`, [B, V]."""
     logits = logits.float()
     best = logits.topk(min(relaxed.topk, logits.shape[1])).values
-    own = logits.gather(1, drafts.clamp(0, logits.shape[1] - 1))
-    normaliser = logits.logsumexp(1, keepdim=True)
-    gap = (best[:, :1] - normaliser).exp() - (own - normaliser).exp()
+    own = logits.gather(1, requests.drafts.clamp(0, logits.shape[1] - 1))
+    options = requests.options
+    temperature = options[FloatField.TEMPERATURE].masked_fill(options.greedy, 1)
+    total = ((logits - best[:, :1]) / temperature).exp().sum(1, keepdim=True)
+    gap = (1 - ((own - best[:, :1]) / temperature).exp()) / total
     return (own >= best[:, -1:]) & (gap <= relaxed.delta) & own.isfinite()
 
 

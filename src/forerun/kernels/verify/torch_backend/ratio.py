@@ -54,7 +54,7 @@ def verify_by_ratios(requests: Requests) -> Step:
     scale = (carried / p_total).gather(1, count) * q_total.gather(1, last_q)
     residual = (weights * scale).sub_(_row(q, last_q)).clamp_(min=0)
     # Rounding can refuse a draft although q covers p. Nothing is left then, and p stands in.
-    refused = (count < length) & ~greedy & (residual.sum(1, keepdim=True) > 0)
+    refused = pad(drawn, (0, 1)).gather(1, count) & ~greedy & (residual.sum(1, keepdim=True) > 0)
     clocks = noise.clocks(options.key, requests.positions + count, Stream.TARGET, vocab_size)
     last = race(residual.where(refused, weights), clocks[:, 0], greedy)
 
