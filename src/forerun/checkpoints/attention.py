@@ -28,6 +28,9 @@ class Attention(Protocol):
     ) -> Tensor:
         """Stores the keys and values [T, KV heads, D], and attends the queries [T, heads, D]."""
 
+    def store(self, cache: CacheKey, keys: Tensor, values: Tensor) -> object:
+        """Only stores them."""
+
 
 def _attend(
     module: nn.Module,
@@ -48,7 +51,9 @@ def _attend(
         raise ValueError(f"{type(module).__name__} isn't passed the model's keywords")
     for name, value in {"attention_mask": attention_mask, **others}.items():
         if value is not None and name not in _BYSTANDERS:
-            raise ValueError(f"{type(module).__name__} uses `{name}`, which Forerun doesn't support")
+            raise ValueError(
+                f"{type(module).__name__} uses `{name}`, which Forerun doesn't support"
+            )
     kind = AttentionKind(
         scale=queries.shape[-1] ** -0.5 if scaling is None else scaling,
         window=sliding_window,

@@ -20,14 +20,20 @@ class PackedLinear(nn.Module):
         return torch.ops.mkldnn._linear_pointwise(rows, self._packed, self.bias, "none", [], "")
 
 
+def packed(module: nn.Module) -> nn.Module:
+    """`module`, or its packed form if it is a large linear layer that oneDNN can run here."""
+    if type(module) is not nn.Linear or not torch.backends.mkldnn.is_available():
+        return module
+    weight = module.weight
+    supported = weight.dtype == torch.float32 or (
+        weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+    is_worth_it = weight.is_cpu and supported and weight.numel() >= MIN_PACKED_WEIGHTS
+    return PackedLinear(module) if is_worth_it else module
+
+
 def pack_linears(model: nn.Module) -> None:
-    """Replaces the large linear layers under `model` that oneDNN can run on this machine."""
-    if not torch.backends.mkldnn.is_available():
-        return
-    dtypes = [torch.float32] + [torch.bfloat16] * torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    """Packs every layer under `model` that gains by it."""
     for parent in list(model.modules()):
         for name, child in parent.named_children():
-            if type(child) is nn.Linear:
-                weight = child.weight
-                if weight.is_cpu and weight.dtype in dtypes and weight.numel() >= MIN_PACKED_WEIGHTS:
-                    setattr(parent, name, PackedLinear(child))
+            setattr(parent, name, packed(child))

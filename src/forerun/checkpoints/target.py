@@ -28,6 +28,7 @@ class Target:
     Attributes:
         source: The model's hub id or folder, if it has one.
         max_positions: The longest sequence that it can run.
+        is_recurrent: Whether some layers carry a state in place of a KV cache.
         cache_shapes: For each layer, its cache cell: (KV heads, key size + value size).
     """
 
@@ -54,6 +55,7 @@ class Target:
         eos = self.model.generation_config.eos_token_id
         self.eos_token_ids: tuple[int, ...] = (eos,) if isinstance(eos, int) else tuple(eos or ())
 
+        self.is_recurrent = False
         self.cache_shapes = self._check_attention()
         pack_linears(self.model)
 
@@ -94,7 +96,9 @@ class Target:
         name, config = type(self.model).__name__, self.config
         layer_types = getattr(config, "layer_types", None) or []
         if unknown := set(layer_types) - {"full_attention", "sliding_attention"}:
-            raise ValueError(f"{name} has {', '.join(sorted(unknown))} layers, which aren't supported")
+            raise ValueError(
+                f"{name} has {', '.join(sorted(unknown))} layers, which aren't supported"
+            )
         if not self.model._supports_attention_backend:
             raise ValueError(f"{name} can't run on another attention back end, as Forerun needs")
         self.model.set_attn_implementation(IMPLEMENTATION)
@@ -127,6 +131,9 @@ class _Probe:
     ) -> Tensor:
         self.calls.append((cache.number, (keys.shape[1], keys.shape[2] + values.shape[2]), kind))
         return queries.new_zeros(*queries.shape[:2], values.shape[2])
+
+    def store(self, cache: CacheKey, keys: Tensor, values: Tensor) -> None:
+        raise NotImplementedError("a target's layers always attend")
 
 
 def _load(source: str | PathLike[str], dtype: torch.dtype | None) -> PreTrainedModel:

@@ -87,7 +87,13 @@ class _Recorder(PlainWorker):
             if work.phase == Phase.LAST_CHUNK:
                 recording.prompt_len = work.start + work.num_rows
         return super()._forward_impl(
-            input_ids, position_ids, hidden_states, logits, attn_metadata, spec_metadata, draft_model
+            input_ids,
+            position_ids,
+            hidden_states,
+            logits,
+            attn_metadata,
+            spec_metadata,
+            draft_model,
         )
 
 
@@ -175,7 +181,9 @@ def _has_features(path: Path, features: tuple[FeatureLayer, ...]) -> bool:
         return {f"states.{feature}" for feature in features} <= set(shard.keys())
 
 
-def _save_shard(path: Path, recordings: list[_Recording], features: tuple[FeatureLayer, ...]) -> None:
+def _save_shard(
+    path: Path, recordings: list[_Recording], features: tuple[FeatureLayer, ...]
+) -> None:
     states = torch.cat([rows for recording in recordings for rows in recording.states])
     tensors = {
         "tokens": torch.cat([rows for recording in recordings for rows in recording.tokens]),

@@ -19,7 +19,7 @@ OPENINGS = (
     *("Write a Python function to", "Write a Python function that", "Write a Python"),
     *("Implement", "Implement a function", "Create a function", "Given a list", "Given a string"),
     *("Complete this function:\n```python\ndef", "Fix this code:\n```python\n"),
-    'Finish the code.\n```python\nfrom typing import',
+    "Finish the code.\n```python\nfrom typing import",
     "Here is a function with a docstring. Fill in its body.\n```python\ndef",
 )
 

@@ -1,4 +1,4 @@
-"""The paged KV cache, and the attention metadata through which a step uses it."""
+"""The paged KV cache."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -7,16 +7,7 @@ import torch
 from torch import Tensor
 
 from forerun.checkpoints.attention import CacheKey
-from forerun.host import RowLayout, SpecMetadata
-from forerun.kernels.attention import (
-    PADDING_PAGE,
-    RESERVED_PAGES,
-    AttentionKind,
-    PagedPlan,
-    move_path,
-    paged_attention,
-    store_kv,
-)
+from forerun.kernels.attention import PADDING_PAGE, RESERVED_PAGES
 
 PAGE_SIZE = 16
 
@@ -86,40 +77,3 @@ class PagedCache:
         pool[:, : RESERVED_PAGES * PAGE_SIZE] = 0
         self._layers.update(zip(keys, pool, strict=True))
         return pool
-
-
-class PagedAttention:
-    """The engine's `AttentionMetadata` for one step."""
-
-    spec_dec_fields = ("layout",)
-
-    def __init__(self, cache: PagedCache, step: SpecMetadata) -> None:
-        self.layout = step.layout
-        self._cache = cache
-        self._lookahead = step.requests.needs.lookahead_cells
-        self._row_ends = tuple(work.start + work.num_rows for work in step.work)
-        self._plan = self._plan_for(step.layout, lookahead=0)
-        self._target_plan = self._plan
-
-    def attend(
-        self, cache: CacheKey, queries: Tensor, keys: Tensor, values: Tensor, kind: AttentionKind
-    ) -> Tensor:
-        return paged_attention(queries, self.store(cache, keys, values), self._plan, kind)
-
-    def store(self, cache: CacheKey, keys: Tensor, values: Tensor) -> Tensor:
-        """Stores the rows of the current layout, and returns the pool that holds them."""
-        if self._plan.layout is not self.layout:
-            self._plan = self._plan_for(self.layout, self._lookahead)
-        pool = self._cache.layer(cache, (keys.shape[1], keys.shape[2] + values.shape[2]))
-        store_kv(keys, values, pool, self._plan)
-        return pool
-
-    def commit_path(self, layout: RowLayout, path: Tensor) -> None:
-        if layout.tree is not None:
-            for pool in self._cache.target_pools:
-                move_path(pool, self._target_plan, path)
-
-    def _plan_for(self, layout: RowLayout, lookahead: int) -> PagedPlan:
-        # Whole pages, so that the CPU's kernels meet few distinct shapes.
-        limits = tuple(pages_for(end + lookahead) * PAGE_SIZE for end in self._row_ends)
-        return PagedPlan(layout, self._cache.page_table, PAGE_SIZE, limits)

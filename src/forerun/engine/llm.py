@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 from forerun.checkpoints.drafter import load_speculation
 from forerun.checkpoints.target import ModelSource, Target
 from forerun.config import DecodingConfig, SamplingParams
+from forerun.engine.attention import AttentionBackend
 from forerun.engine.cache import PagedCache
 from forerun.engine.request import Request, TokenMask
 from forerun.engine.results import Generation, StreamUpdate
@@ -36,6 +37,7 @@ class LLM:
     Args:
         model: A hub id, a folder, or a loaded model, which is left as it is.
         speculative_config: How to speculate, or a worker of your own. None decodes plainly.
+        draft_model: What the worker drafts with, in place of loading `speculative_model`.
         tokenizer: By default the model's, if it was given by name. Token ids need none.
         dtype, device: By default the checkpoint's dtype, on a GPU if there is one. A loaded model
             keeps its own.
@@ -53,6 +55,7 @@ class LLM:
         model: ModelSource | Target,
         speculative_config: DecodingConfig | SpecWorkerBase | None = None,
         *,
+        draft_model: Any = None,
         tokenizer: Any = None,
         dtype: str | torch.dtype | None = None,
         device: str | torch.device | None = None,
@@ -69,12 +72,18 @@ class LLM:
         self.tokenizer = tokenizer
         self.max_seq_len = max_seq_len or min(target.max_positions, DEFAULT_MAX_SEQ_LEN)
         if self.max_seq_len > target.max_positions:
-            raise ValueError(f"max_seq_len={max_seq_len} exceeds the model's {target.max_positions}")
+            raise ValueError(
+                f"max_seq_len={max_seq_len} exceeds the model's {target.max_positions}"
+            )
         _check_at_least(self.max_seq_len, kv_cache_tokens=kv_cache_tokens)
         if tokenizer is None and isinstance(model, str | PathLike):
             self.tokenizer = _load_tokenizer(model)
 
-        self.worker, draft_model = load_speculation(target, speculative_config, self.max_seq_len)
+        if isinstance(speculative_config, SpecWorkerBase):
+            self.worker = speculative_config
+        else:
+            self.worker, draft_model = load_speculation(target, speculative_config, draft_model)
+        self.draft_model = draft_model
         needs = self.worker.needs(draft_model)
         # Drafts take cells beyond a request's own tokens.
         overhang = needs.max_drafts + needs.lookahead_cells
@@ -87,8 +96,11 @@ class LLM:
             dtype=target.dtype,
             device=target.device,
         )
-        table = RequestTable(needs, max_batch_size, self.max_seq_len, target.vocab_size, target.device)
-        self.runner = Runner(target, self.worker, draft_model, table, cache, forced_acceptance)
+        table = RequestTable(
+            needs, max_batch_size, self.max_seq_len, target.vocab_size, target.device
+        )
+        attention = AttentionBackend(target, cache, max_batch_size)
+        self.runner = Runner(target, self.worker, draft_model, table, attention, forced_acceptance)
         self.scheduler = Scheduler(table, cache, prefill_chunk_size, target.eos_token_ids)
         self._requests: WeakValueDictionary[Generation, Request] = WeakValueDictionary()
 
@@ -173,7 +185,9 @@ class LLM:
             params=params,
             stop_tokens=frozenset(params.stop_token_ids + eos_tokens),
             max_tokens=min(params.max_tokens or room, room),
-            text=None if self.tokenizer is None else TextStream(self.tokenizer, tokens, params.stop),
+            text=None
+            if self.tokenizer is None
+            else TextStream(self.tokenizer, tokens, params.stop),
             token_mask=token_mask,
         )
         self._requests[request.result] = request

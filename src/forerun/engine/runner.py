@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import nvtx
-
 from forerun.checkpoints.target import Target
-from forerun.engine.cache import PagedAttention, PagedCache
+from forerun.engine.attention import AttentionBackend
 from forerun.engine.masks import step_bitmask
 from forerun.engine.request import Request
 from forerun.engine.results import TokenLogprobs
 from forerun.host import Phase, RequestTable, SpecMetadata, Work, WorkerOutput, plan_step
-from forerun.workers.base import SpecWorkerBase
+from forerun.workers import SpecWorkerBase, phase
 
 
 class Runner:
@@ -22,11 +20,11 @@ class Runner:
         worker: SpecWorkerBase,
         draft_model: Any,
         table: RequestTable,
-        cache: PagedCache,
+        attention: AttentionBackend,
         forced_acceptance: float | None,
     ) -> None:
         self.target, self.worker, self.draft_model = target, worker, draft_model
-        self.table, self.cache = table, cache
+        self.table, self.attention = table, attention
         self._forced_acceptance = forced_acceptance
 
     def run(self, batch: Sequence[tuple[Request, Work]]) -> None:
@@ -43,9 +41,9 @@ class Runner:
 
     def forward(self, step: SpecMetadata) -> WorkerOutput:
         """The device's part of a step, which reads nothing back."""
-        attention = PagedAttention(self.cache, step)
+        attention = self.attention.metadata(step)
         inputs = step.input_ids, step.position_ids
-        with nvtx.annotate("target", domain="forerun"):
+        with phase("target"):
             features = self.table.needs.feature_layers
             hidden, logits = self.target(*inputs, attention, step.logit_rows, features)
         return self.worker(*inputs, hidden, logits, attention, step, self.draft_model)
@@ -77,7 +75,9 @@ def _record(
         request.waiting_drafts = sum(token >= 0 for token in next_drafts[index])
 
 
-def _logprobs(request: Request, output: WorkerOutput, index: int, length: int) -> list[TokenLogprobs]:
+def _logprobs(
+    request: Request, output: WorkerOutput, index: int, length: int
+) -> list[TokenLogprobs]:
     if (top := request.params.logprobs) is None:
         return []
     assert output.logprobs is not None

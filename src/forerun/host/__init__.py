@@ -1,13 +1,20 @@
 """The contract between an engine, the host, and a worker."""
 
 from forerun.host.drafts import Drafts
-from forerun.host.protocols import AttentionMetadata, DecoderLayer, FeatureLayer, WorkerNeeds
+from forerun.host.protocols import (
+    AttentionMetadata,
+    BlockLayer,
+    DecoderLayer,
+    FeatureLayer,
+    WorkerNeeds,
+)
 from forerun.host.requests import RequestTable
 from forerun.host.step import Phase, SpecMetadata, Work, WorkerOutput, plan_step
 from forerun.kernels.layout import RowLayout, TreeMask
 
 __all__ = [
     "AttentionMetadata",
+    "BlockLayer",
     "DecoderLayer",
     "Drafts",
     "FeatureLayer",

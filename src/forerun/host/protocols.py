@@ -51,6 +51,15 @@ class DecoderLayer(Protocol):
         """
 
 
+class BlockLayer(DecoderLayer, Protocol):
+    """A layer for drafting a block at once. Its rows may attend to the later rows of the pass."""
+
+    def store_context(
+        self, context: Tensor, positions: Tensor, attn_metadata: Any, cache: int
+    ) -> None:
+        """Stores keys and values of `context` [T, hidden size], which skips the input norm."""
+
+
 @dataclass(frozen=True)
 class WorkerNeeds:
     """What a host sets aside for a worker, once.

@@ -53,6 +53,11 @@ class RequestTable:
     def counts(self) -> TokenCounts | None:
         return self._counts if self._penalised_slots else None
 
+    @property
+    def draft_logits(self) -> Tensor | None:
+        """[slots, max drafts, draft vocabulary], once a worker has sampled its drafts."""
+        return self._buffers.get("draft_logits")
+
     def buffer(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """A [slots, *shape] tensor of that name, made of zeros when it is first asked for.
 
@@ -85,7 +90,8 @@ class RequestTable:
         self.tokens[slot, : len(tokens)] = torch.tensor(tokens)
         self.draft_tokens[slot] = -1
         self.draft_survival[slot] = 0
-        self.sampling.set(slot, params, prompt_len=len(prompt), eos_token_ids=eos_token_ids)
+        stops = () if params.ignore_eos else eos_token_ids
+        self.sampling.set(slot, params, prompt_len=len(prompt), eos_token_ids=stops)
         if markers := self.needs.thinking_tokens:
             latest = next((token for token in reversed(tokens) if token in markers), None)
             self.thinking[slot] = latest == markers[0]

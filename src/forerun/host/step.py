@@ -14,6 +14,8 @@ from forerun.host.requests import RequestTable
 from forerun.kernels.layout import RowLayout, TreeMask
 from forerun.kernels.tree import tree_ancestors
 
+MAX_BACKLOG = 32
+
 
 class Phase(IntEnum):
     PADDING = 0
@@ -32,12 +34,14 @@ class Work(NamedTuple):
     Attributes:
         start: The position of its first row, which is how many tokens the target has cached.
         num_rows: The chunk's length. In decoding, one more than the most drafts to verify.
+        backlog: How many of its steps in a row, just before this one, were planned with `defer`.
     """
 
     slot: int
     phase: Phase
     start: int
     num_rows: int
+    backlog: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,11 +51,13 @@ class SpecMetadata:
     Attributes:
         layout: The rows of the target's pass.
         phases: [B], each request's `Phase`.
+        backlogs: [B], each request's `Work.backlog`.
         input_ids, position_ids: [T], the target's inputs.
         logit_rows: [R], the rows that need logits: a chunk's last, and all that decode.
         logit_offsets: [B + 1], how those divide among the requests.
         drafts: The drafts under verification.
         draft_len: How deep to draft for the next step. At 0, a worker only keeps its state valid.
+        defers: Whether a worker may put off even that, until a step that doesn't defer.
         bitmask: [R, ceil(V / 32)] int32, the tokens that each row may emit, in xgrammar's layout.
         forced_acceptance: For benchmarks only: accept this many drafts, whatever they are.
     """
@@ -60,12 +66,14 @@ class SpecMetadata:
     work: tuple[Work, ...]
     layout: RowLayout
     phases: Tensor
+    backlogs: Tensor
     input_ids: Tensor
     position_ids: Tensor
     logit_rows: Tensor
     logit_offsets: Tensor
     drafts: Drafts
     draft_len: int
+    defers: bool
     bitmask: Tensor | None = None
     forced_acceptance: float | None = None
 
@@ -118,6 +126,7 @@ def plan_step(
     *,
     draft_len: int | None = None,
     draft_budget: int | None = None,
+    defer: bool = False,
 ) -> SpecMetadata:
     """Lays out a step on the device, with no read-back, and changes nothing.
 
@@ -126,17 +135,20 @@ def plan_step(
     Args:
         draft_len: How deep to draft for the next step; by default as deep as the worker can.
         draft_budget: Verify only this many drafts in all: those likeliest to be accepted.
+        defer: If the step neither prefills, verifies nor drafts, let the drafter sit it out, as
+            it can up to `MAX_BACKLOG` times in a row. `SpecMetadata.defers` says whether it does.
     """
-    needs = requests.needs
-    work = tuple(_fit(item, requests) for item in work)
+    needs, device = requests.needs, requests.device
+    most_drafts = needs.max_drafts if draft_budget is None else min(draft_budget, needs.max_drafts)
+    work = tuple(_fit(item, requests, most_drafts) for item in work)
     draft_limits = [item.num_rows - 1 if item.phase == Phase.DECODE else 0 for item in work]
     num_drafts = sum(draft_limits) if draft_budget is None else min(draft_budget, sum(draft_limits))
     num_rows = sum(item.num_rows for item in work) - sum(draft_limits) + num_drafts
 
     columns = [*zip(*work, strict=True), draft_limits]
-    slots, phases, starts, row_counts, counts = torch.tensor(columns, device=requests.device)
+    slots, phases, starts, row_counts, backlogs, counts = torch.tensor(columns, device=device)
     width = max(draft_limits)
-    ranks = torch.arange(width, device=requests.device)
+    ranks = torch.arange(width, device=device)
     survival = requests.draft_survival[slots, :width]
     if num_drafts < sum(draft_limits):
         shares = _share_budget(survival.masked_fill(ranks >= counts[:, None], -1), num_drafts)
@@ -149,7 +161,7 @@ def plan_step(
     )
 
     row_limits = tuple(item.num_rows for item in work)
-    layout = RowLayout(slots, _offsets(row_counts), starts, row_limits, num_rows)
+    layout = RowLayout(slots, offsets_of(row_counts), starts, row_limits, num_rows)
     input_ids = requests.tokens[slots[layout.requests], layout.cells]
     position_ids = layout.cells
     if width:
@@ -167,22 +179,30 @@ def plan_step(
     # The logits rows are the end of each request's rows, so a layout of their own finds them.
     first_rows = layout.last_rows - counts
     logit_limits = tuple(limit + 1 for limit in draft_limits)
-    logits = RowLayout(slots, _offsets(counts + 1), first_rows, logit_limits, len(work) + num_drafts)
+    logits = RowLayout(
+        slots, offsets_of(counts + 1), first_rows, logit_limits, len(work) + num_drafts
+    )
+    draft_len = needs.max_depth if draft_len is None else min(draft_len, needs.max_depth)
+    can_wait = all(
+        item.phase in (Phase.DECODE, Phase.PADDING) and item.backlog < MAX_BACKLOG for item in work
+    )
     return SpecMetadata(
         requests=requests,
         work=work,
         layout=layout,
         phases=phases,
+        backlogs=backlogs,
         input_ids=input_ids,
         position_ids=position_ids,
         logit_rows=logits.cells,
         logit_offsets=logits.offsets,
         drafts=drafts,
-        draft_len=needs.max_depth if draft_len is None else min(draft_len, needs.max_depth),
+        draft_len=draft_len,
+        defers=defer and can_wait and not draft_len and not num_drafts,
     )
 
 
-def _fit(work: Work, requests: RequestTable) -> Work:
+def _fit(work: Work, requests: RequestTable, most_drafts: int) -> Work:
     """Checks one request's work, and cuts its drafts to those that the table has room for."""
     if (work.phase == Phase.PADDING) != (work.slot == requests.padding_slot):
         raise ValueError(f"{work}: padding, and only padding, uses slot {requests.padding_slot}")
@@ -190,7 +210,7 @@ def _fit(work: Work, requests: RequestTable) -> Work:
         raise ValueError(f"{work} has a bad slot, start or number of rows")
     room = requests.max_seq_len - 1 - work.start
     if work.phase == Phase.DECODE and room > 0:
-        return work._replace(num_rows=min(work.num_rows, requests.needs.max_drafts + 1, room))
+        return work._replace(num_rows=min(work.num_rows, most_drafts + 1, room))
     if work.num_rows > room:
         raise ValueError(f"{work} leaves no room within max_seq_len={requests.max_seq_len}")
     return work
@@ -205,5 +225,6 @@ def _share_budget(survival: Tensor, budget: int) -> Tensor:
     return shares.index_add_(0, chosen, torch.ones_like(chosen))
 
 
-def _offsets(counts: Tensor) -> Tensor:
+def offsets_of(counts: Tensor) -> Tensor:
+    """[B + 1], where each of B packed runs begins, and where the last ends."""
     return F.pad(counts.cumsum(0), (1, 0))

@@ -1,7 +1,8 @@
 """The base of every worker: whatever a subclass does, the host gets its metadata back."""
 
 from abc import ABCMeta, abstractmethod
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 import nvtx
 from torch import Tensor, nn
@@ -11,6 +12,23 @@ from forerun.host import AttentionMetadata, SpecMetadata, WorkerNeeds, WorkerOut
 from forerun.workers.restore import restoring
 
 _GUARDED = ("forward", "__call__")
+
+Config = TypeVar("Config", bound=DecodingConfig)
+
+
+def phase(name: str) -> AbstractContextManager[Any]:
+    """An NVTX range, which marks a part of the step in a profiler's timeline."""
+    return nvtx.annotate(name, domain="forerun")
+
+
+def require_config(config: Config, kind: type[Config], mode: str | None = None) -> Config:
+    """Returns `config`, unless it is meant for another worker or hasn't been resolved."""
+    if not isinstance(config, kind):
+        hint = ": call its resolve() first" if hasattr(config, "resolve") else ""
+        raise TypeError(f"this worker takes a {kind.__name__}, not a {type(config).__name__}{hint}")
+    if (actual := getattr(config, "mode", None)) != mode:
+        raise ValueError(f"this worker runs mode {mode!r}, not {actual!r}: use get_spec_worker")
+    return config
 
 
 def _displaced(cls: type, name: str) -> TypeError:
@@ -91,7 +109,7 @@ class SpecWorkerBase(nn.Module, metaclass=_WorkerType):
             hidden_states: [T, features], the target's states that `needs` names.
             logits: [R, V], the target's, at `spec_metadata.logit_rows`.
         """
-        with nvtx.annotate("step", domain="forerun"), restoring(attn_metadata):
+        with phase("step"), restoring(attn_metadata):
             return self._forward_impl(
                 input_ids,
                 position_ids,

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import nvtx
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch import Tensor
 from forerun.config import DecodingConfig
 from forerun.host import AttentionMetadata, Drafts, Phase, SpecMetadata, WorkerOutput
 from forerun.kernels.verify import DraftVocab, RelaxedAcceptance, VerifyOutput, verify
+from forerun.workers.base import phase
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,23 +35,23 @@ def accept(
     config: DecodingConfig,
     logits: Tensor,
     step: SpecMetadata,
-    drawn_from: Tensor | None = None,
     draft_vocab: DraftVocab | None = None,
 ) -> Accepted:
     """Verifies the step's drafts, and writes the emitted tokens to their places in the table.
 
     Args:
         logits: [R, V], the target's.
-        drawn_from: [slots, max drafts, draft vocabulary], if the drafts were sampled from logits.
+        draft_vocab: The target ids of the columns of `Drafts.logits`, if they are a subset.
     """
     requests, layout, drafts = step.requests, step.layout, step.drafts
-    with nvtx.annotate("verify", domain="forerun"):
+    with phase("verify"):
         decodes = step.phases == Phase.DECODE
         first_positions = layout.starts + torch.where(decodes, 1, layout.row_counts)
         width = drafts.tokens.shape[1]
         relaxed = None
         if markers := requests.needs.thinking_tokens:
             relaxed = RelaxedAcceptance(config.relaxed_topk, config.relaxed_delta, *markers)
+        drawn_from = requests.draft_logits
         draft_logits = None if drawn_from is None or not width else drawn_from[step.slots, :width]
         verified = verify(
             logits,
@@ -69,6 +69,7 @@ def accept(
             relaxed=relaxed,
             thinking=None if relaxed is None else requests.thinking[step.slots],
             forced_acceptance=step.forced_acceptance,
+            max_depth=requests.needs.max_depth,
         )
 
         lengths = verified.lengths * (step.phases >= Phase.LAST_CHUNK)
@@ -95,7 +96,7 @@ def commit(
         state: The worker's own writes: pairs of a [slots, ...] buffer and its [B, ...] new rows.
     """
     requests, verified, slots = step.requests, accepted.verified, step.slots
-    with nvtx.annotate("commit", domain="forerun"):
+    with phase("commit"):
         if drafts is None:
             drafts = Drafts.none(len(slots), slots.device)
         emits = accepted.lengths > 0
@@ -115,6 +116,10 @@ def commit(
             (requests.draft_parents, F.pad(drafts.parents, spare)),
             (requests.draft_survival, F.pad(drafts.survival, spare)),
         ]
+        if drafts.logits is not None:
+            shape = (requests.needs.max_drafts, drafts.logits.shape[2])
+            drawn_from = requests.buffer("draft_logits", shape, drafts.logits.dtype)
+            writes.append((drawn_from[:, : tokens.shape[1]], drafts.logits))
         if verified.thinking is not None:
             thinking = torch.where(emits, verified.thinking, requests.thinking[slots])
             writes.append((requests.thinking, thinking))

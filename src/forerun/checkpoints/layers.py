@@ -1,0 +1,78 @@
+"""transformers' decoder layers, lent to drafters."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import Qwen3Config
+from transformers.models.qwen3.modeling_qwen3 import (
+    Qwen3DecoderLayer,
+    Qwen3RotaryEmbedding,
+    apply_rotary_pos_emb,
+)
+
+from forerun.checkpoints.attention import IMPLEMENTATION, Attention, CacheKey
+from forerun.checkpoints.target import Target
+
+
+class LentLayer(nn.Module):
+    """A `DecoderLayer`. The `lent` step in its tensors' names isn't stored."""
+
+    def __init__(self, layer: nn.Module, rotary: Callable[[Tensor, Tensor], Any]) -> None:
+        super().__init__()
+        self.lent: Any = layer
+        # A partial isn't a submodule, so its frequencies stay float32 when the layer is cast.
+        self._rotary = partial(rotary)
+
+    def forward(
+        self, hidden: Tensor, positions: Tensor, attn_metadata: Attention, cache: int
+    ) -> Tensor:
+        return self.lent(
+            hidden[None],
+            position_embeddings=self._rotary(hidden[None], positions[None]),
+            position_ids=positions[None],
+            attn_metadata=attn_metadata,
+            draft_cache=cache,
+        )[0]
+
+
+class LentBlockLayer(LentLayer):
+    """A `BlockLayer`, on a Qwen3 layer."""
+
+    def store_context(
+        self, context: Tensor, positions: Tensor, attn_metadata: Attention, cache: int
+    ) -> None:
+        attention = self.lent.self_attn
+        heads = (1, len(context), -1, attention.head_dim)
+        keys = attention.k_norm(attention.k_proj(context).view(heads))
+        rotation = self._rotary(context[None], positions[None])
+        keys, _ = apply_rotary_pos_emb(keys, keys, *rotation, unsqueeze_dim=2)
+        values = attention.v_proj(context).view(heads)
+        attn_metadata.store(CacheKey(True, cache), keys[0], values[0])
+
+
+def new_target_layer(target: Target) -> LentLayer:
+    """A fresh layer of the target's own class, with full attention if the target has any."""
+    layer_types = getattr(target.config, "layer_types", None) or []
+    index = layer_types.index("full_attention") if "full_attention" in layer_types else 0
+    rotary = getattr(target.decoder, "rotary_emb", None)
+    if rotary is None:
+        raise ValueError(f"{type(target.model).__name__} has no rotary embedding, which MTP needs")
+    if "layer_type" in inspect.signature(rotary.forward).parameters:
+        rotary = partial(rotary, layer_type=layer_types[index])
+    return LentLayer(type(target.decoder.layers[index])(target.config, index), rotary)
+
+
+def new_block_layers(
+    config: Qwen3Config, target: Target, causal_when_sliding: bool = False
+) -> list[LentBlockLayer]:
+    """Fresh Qwen3 layers in which each row of a block sees all the others."""
+    config._attn_implementation = IMPLEMENTATION
+    rotary = Qwen3RotaryEmbedding(config).to(target.device)
+    layers = [Qwen3DecoderLayer(config, index) for index in range(config.num_hidden_layers)]
+    for layer in layers:
+        attention = layer.self_attn
+        attention.is_causal = causal_when_sliding and attention.sliding_window is not None
+    return [LentBlockLayer(layer, rotary) for layer in layers]

@@ -1,0 +1,76 @@
+"""Reading a checkpoint's files, and loading tensors strictly."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers.utils import cached_file
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+
+def find_file(source: str, name: str) -> Path | None:
+    """A file of a folder or of a hub repository, or None if it has no such file."""
+    path = Path(source)
+    if not path.is_dir() and (path.is_absolute() or len(path.parts) != 2 or path.parent.is_dir()):
+        raise FileNotFoundError(f"{source} is not a folder, nor a hub id of the form owner/name")
+    found = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+    return None if found is None else Path(found)
+
+
+def read_json(source: str, name: str = "config.json") -> dict[str, Any]:
+    path = _required(source, name)
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+
+
+def read_tensors(source: str) -> dict[str, Tensor]:
+    """Every tensor of a safetensors checkpoint, in one file or in shards."""
+    names = [WEIGHTS]
+    if find_file(source, INDEX):
+        names = sorted(set(read_json(source, INDEX)["weight_map"].values()))
+    tensors: dict[str, Tensor] = {}
+    for name in names:
+        path = _required(source, name)
+        try:
+            tensors |= load_file(path)
+        except SafetensorError as error:
+            raise ValueError(f"{path} is damaged or cut short: {error}") from None
+    return tensors
+
+
+def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """A module's tensors, under the names that a checkpoint has for them."""
+    return {name.replace(".lent.", "."): tensor for name, tensor in module.state_dict().items()}
+
+
+def load_strictly(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], source: str) -> None:
+    """Copies `found` into `wanted`. A missing, extra or misshapen tensor is an error."""
+    faults = [f"{name} is missing" for name in wanted if name not in found]
+    faults += [f"{name} is unexpected" for name in found if name not in wanted]
+    faults += [
+        f"{name} has shape {list(found[name].shape)}, not {list(tensor.shape)}"
+        for name, tensor in wanted.items()
+        if name in found and found[name].shape != tensor.shape
+    ]
+    if faults:
+        more = f"; and {len(faults) - 8} more" if len(faults) > 8 else ""
+        raise ValueError(f"can't load {source}: {'; '.join(faults[:8])}{more}")
+    with torch.no_grad():
+        for name, tensor in wanted.items():
+            tensor.copy_(found[name])
+
+
+def _required(source: str, name: str) -> Path:
+    path = find_file(source, name)
+    if path is None:
+        raise FileNotFoundError(f"{source} has no {name}")
+    return path

@@ -1,0 +1,186 @@
+"""The whole job: generate data, train, calibrate, save."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from forerun.checkpoints.distilled import (
+    DRAFT_VOCAB,
+    FORMAT_KEY,
+    DSparkRecord,
+    MTPRecord,
+    Record,
+    TargetRecord,
+    save_distilled,
+)
+from forerun.checkpoints.drafter import load_drafter
+from forerun.checkpoints.target import Target
+from forerun.checkpoints.tensors import WEIGHTS, read_json, stored_tensors
+from forerun.checkpoints.vocabulary import target_vocabulary
+from forerun.distill.batch import Batch
+from forerun.distill.calibration import fit_temperatures, observe
+from forerun.distill.data import Example, generate_data
+from forerun.distill.objectives import Teacher, dspark_loss, mtp_loss
+from forerun.distill.train import agreement_on, train
+from forerun.drafters import DSparkDrafter
+from forerun.host import FeatureLayer
+
+HELD_OUT_EVERY = 64
+
+Report = Callable[[str, int, int, str], None]
+"""Takes a stage's name, how much of it is done, out of how much, and a remark."""
+
+
+class DistillSettings(BaseModel):
+    """docs/distill.md explains each."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    method: Literal["mtp", "dspark"] = "mtp"
+    num_prompts: int = Field(default=6144, ge=2)
+    max_tokens: int = Field(default=160, ge=4, le=8192)
+    epochs: PositiveInt = 4
+    draft_vocab_size: PositiveInt = 16384
+    num_nextn_predict_layers: int = Field(default=1, ge=1, le=16)
+    block_size: int = Field(default=7, ge=1, le=64)
+    batch_size: PositiveInt = 256
+    seed: NonNegativeInt = 0
+
+
+def distill(
+    target: Target,
+    tokenizer: Any,
+    out: Path,
+    work: Path,
+    settings: DistillSettings,
+    prompts: Sequence[str] = (),
+    report: Report = lambda *progress: None,
+) -> float:
+    """Writes a drafter for `target` to `out`, and returns its held-out first-draft agreement.
+
+    The data and checkpoints go to `work`. The same call resumes from whatever is there.
+    """
+    _check_replaceable(out)
+    features = _feature_layers(settings, target)
+    examples = generate_data(
+        target,
+        tokenizer,
+        work,
+        features,
+        prompts=prompts,
+        num_prompts=settings.num_prompts,
+        max_tokens=settings.max_tokens,
+        batch_size=settings.batch_size,
+        seed=settings.seed,
+        report=lambda done, total: report("Generating", done, total, ""),
+    )
+    held_out = examples[::HELD_OUT_EVERY]
+    training = [example for index, example in enumerate(examples) if index % HELD_OUT_EVERY]
+
+    all_tokens = torch.cat([example.tokens for example in training])
+    by_frequency = all_tokens.bincount(minlength=target.vocab_size).argsort(
+        descending=True, stable=True
+    )
+    token_ids, ranks = by_frequency[: settings.draft_vocab_size].to(target.device).sort()
+    record = _describe(settings, target, features, len(token_ids), int(by_frequency[-1]))
+    drafter = _initialise(record, target, settings.seed)
+    head = target.model.get_output_embeddings().weight[token_ids].bfloat16()
+    objective = partial(dspark_loss if settings.method == "dspark" else mtp_loss, drafter)
+
+    def loss_of(batch: Batch) -> tuple[Tensor, Tensor]:
+        return objective(batch, Teacher(batch, head, token_ids, ranks))
+
+    identity = record.model_dump_json() + settings.model_dump_json() + str(all_tokens.sum())
+    train(
+        drafter,
+        loss_of,
+        training,
+        epochs=settings.epochs,
+        seed=settings.seed,
+        checkpoint=work / f"train-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.safetensors",
+        report=lambda done, total, rate: report("Training", done, total, f"agreement {rate:.1%}"),
+    )
+    tensors = stored_tensors(drafter) | {DRAFT_VOCAB: token_ids}
+    save_distilled(out, record, tensors)
+    if settings.method == "dspark":
+        report("Calibrating", 0, 1, "")
+        temperatures = _calibrate(out, target, held_out, settings.max_tokens)
+        save_distilled(out, record.model_copy(update=temperatures), tensors)
+        report("Calibrating", 1, 1, "")
+    return agreement_on(loss_of, held_out, target.device)
+
+
+def _check_replaceable(out: Path) -> None:
+    has_config = (out / "config.json").exists()
+    if FORMAT_KEY not in read_json(str(out)) if has_config else (out / WEIGHTS).exists():
+        raise ValueError(
+            f"{out} holds a model that isn't a distilled drafter: choose another folder"
+        )
+    out.mkdir(parents=True, exist_ok=True)
+
+
+def _feature_layers(settings: DistillSettings, target: Target) -> tuple[FeatureLayer, ...]:
+    depth = target.config.num_hidden_layers
+    inner = sorted({depth // 3, 2 * depth // 3}) if settings.method == "dspark" else []
+    return (*inner, "final")
+
+
+def _describe(
+    settings: DistillSettings,
+    target: Target,
+    features: tuple[FeatureLayer, ...],
+    draft_vocab_size: int,
+    rarest_token: int,
+) -> Record:
+    shared: dict[str, Any] = {
+        "target": TargetRecord.of(target),
+        "draft_vocab_size": draft_vocab_size,
+    }
+    if settings.method == "mtp":
+        return MTPRecord(num_nextn_predict_layers=settings.num_nextn_predict_layers, **shared)
+    config = target.config
+    heads = config.num_attention_heads
+    return DSparkRecord(
+        feature_layers=features,
+        block_size=settings.block_size,
+        mask_token_id=rarest_token,
+        num_hidden_layers=2,
+        intermediate_size=config.hidden_size * 3 // 2 // 32 * 32 + 32,
+        num_attention_heads=heads,
+        num_key_value_heads=getattr(config, "num_key_value_heads", heads),
+        head_dim=config.hidden_size // heads // 2 * 2,
+        markov_rank=min(256, config.hidden_size),
+        confidence_temperatures=(1.0,) * settings.block_size,
+        **shared,
+    )
+
+
+@torch.no_grad()
+def _initialise(record: Record, target: Target, seed: int) -> Any:
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        drafter = record.build(target, target_vocabulary(target)).to(target.device)
+        for weight in drafter.parameters():
+            if weight.ndim > 1:
+                nn.init.normal_(weight, std=0.02)
+    # The output starts at the scale of the target's, which the shared head expects.
+    ones = torch.ones(1, record.target.hidden_size, dtype=target.dtype, device=target.device)
+    for module in [drafter] if isinstance(drafter, DSparkDrafter) else drafter.layers:
+        module.norm.weight.copy_(target.decoder.norm(ones)[0])
+    return drafter
+
+
+def _calibrate(
+    out: Path, target: Target, examples: Sequence[Example], max_tokens: int
+) -> dict[str, Any]:
+    drafter = load_drafter(str(out), target)
+    assert isinstance(drafter, DSparkDrafter)
+    prompts = [example.tokens[: example.prompt_len].tolist() for example in examples]
+    temperatures = fit_temperatures(*observe(target, drafter, prompts, max_tokens))
+    return {"confidence_temperatures": tuple(temperatures)}

@@ -1,0 +1,121 @@
+"""The training loop: Muon on the matrices, AdamW on the rest, and checkpoints to resume from."""
+
+import random
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from forerun.distill.batch import Batch
+from forerun.distill.data import Example, save_atomically
+
+BATCH_ROWS = 2304
+LEARNING_RATE = 3e-3
+WEIGHT_DECAY = 0.05
+WARM_UP_STEPS = 30
+CHECKPOINT_STEPS = 100
+
+Loss = Callable[[Batch], tuple[Tensor, Tensor]]
+
+
+def batches_of(examples: Sequence[Example], seed: int) -> list[list[Example]]:
+    """One epoch, in batches of about `BATCH_ROWS` rows whose examples are of similar length."""
+    shuffler = random.Random(seed)
+    batches: list[list[Example]] = [[]]
+    # Lengths are blurred, or every batch would have the same members in every epoch.
+    for example in sorted(examples, key=lambda one: len(one.tokens) + 24 * shuffler.random()):
+        if batches[-1] and (len(batches[-1]) + 1) * len(example.tokens) > BATCH_ROWS:
+            batches.append([])
+        batches[-1].append(example)
+    shuffler.shuffle(batches)
+    return batches
+
+
+def train(
+    drafter: nn.Module,
+    loss_of: Loss,
+    examples: Sequence[Example],
+    *,
+    epochs: int,
+    seed: int,
+    checkpoint: Path,
+    report: Callable[[int, int, float], None],
+) -> None:
+    """Trains `drafter` in place, going on from `checkpoint` if that exists.
+
+    Args:
+        report: Called with the steps that are done, all steps, and the recent agreement.
+    """
+    weights = dict(drafter.named_parameters())
+    device = next(iter(weights.values())).device
+    matrices = [
+        weight for weight in weights.values() if weight.ndim == 2 and min(weight.shape) > 16
+    ]
+    others = [weight for weight in weights.values() if all(weight is not m for m in matrices)]
+    optimizers = [
+        torch.optim.Muon(matrices, weight_decay=WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=0),
+    ]
+    schedule = [batch for epoch in range(epochs) for batch in batches_of(examples, seed + epoch)]
+    first_step = _resume(checkpoint, weights, optimizers) if checkpoint.exists() else 0
+
+    tally = torch.zeros(2)
+    for step in range(first_step, len(schedule)):
+        rate = min((step + 1) / WARM_UP_STEPS, 1, 1.25 * (1 - step / len(schedule)))
+        loss, agreement = _run(loss_of, schedule[step], device, seed + step)
+        loss.backward()
+        nn.utils.clip_grad_norm_(weights.values(), 1.0, error_if_nonfinite=True)
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = LEARNING_RATE * rate
+            optimizer.step()
+            optimizer.zero_grad()
+        if (step + 1) % CHECKPOINT_STEPS == 0 or step + 1 == len(schedule):
+            _save(checkpoint, step + 1, weights, optimizers)
+        tally = 0.98 * tally + agreement.cpu()
+        report(step + 1, len(schedule), float(tally[0] / tally[1].clamp(min=1)))
+
+
+@torch.no_grad()
+def agreement_on(loss_of: Loss, examples: Sequence[Example], device: torch.device) -> float:
+    """The share of first drafts that are the target's best token."""
+    tallies = [_run(loss_of, batch, device, 0)[1] for batch in batches_of(examples, 0)]
+    agreed, total = torch.stack(tallies).sum(0).tolist()
+    return agreed / max(total, 1)
+
+
+def _run(
+    loss_of: Loss, examples: Sequence[Example], device: torch.device, seed: int
+) -> tuple[Tensor, Tensor]:
+    # A seed per step makes a resumed run the same as an unbroken one.
+    with torch.random.fork_rng(), torch.autocast(device.type, torch.bfloat16):
+        torch.manual_seed(seed)
+        return loss_of(Batch(examples, device))
+
+
+def _save(
+    path: Path, step: int, weights: dict[str, nn.Parameter], optimizers: list[torch.optim.Optimizer]
+) -> None:
+    tensors = {"step": torch.tensor(step)} | {name: w.detach() for name, w in weights.items()}
+    for number, optimizer in enumerate(optimizers):
+        for index, state in optimizer.state_dict()["state"].items():
+            tensors |= {f"{number}/{index}/{key}": value for key, value in state.items()}
+    save_atomically(tensors, path)
+
+
+@torch.no_grad()
+def _resume(
+    path: Path, weights: dict[str, nn.Parameter], optimizers: list[torch.optim.Optimizer]
+) -> int:
+    tensors = load_file(path)
+    for name, weight in weights.items():
+        weight.copy_(tensors.pop(name))
+    step = int(tensors.pop("step"))
+    states = [optimizer.state_dict() for optimizer in optimizers]
+    for name, value in tensors.items():
+        number, index, key = name.split("/")
+        states[int(number)]["state"].setdefault(int(index), {})[key] = value.clone()
+    for optimizer, state in zip(optimizers, states, strict=True):
+        optimizer.load_state_dict(state)
+    return step

@@ -1,0 +1,8 @@
+"""Draft models, built over layers that the host supplies."""
+
+from forerun.drafters.dspark import BlockShape, DSparkDrafter
+from forerun.drafters.markov import MarkovHead
+from forerun.drafters.mtp import MTPDrafter, MTPModule
+from forerun.drafters.vocabulary import Vocabulary
+
+__all__ = ["BlockShape", "DSparkDrafter", "MTPDrafter", "MTPModule", "MarkovHead", "Vocabulary"]

@@ -1,0 +1,56 @@
+"""How a step's passes reach what the engine remembers of each sequence."""
+
+from torch import Tensor
+
+from forerun.checkpoints.attention import CacheKey
+from forerun.checkpoints.target import Target
+from forerun.engine.cache import PAGE_SIZE, PagedCache, pages_for
+from forerun.host import RowLayout, SpecMetadata
+from forerun.kernels.attention import AttentionKind, PagedPlan, move_path, paged_attention, store_kv
+
+
+class AttentionBackend:
+    """The state of the target's layers, which outlives a step."""
+
+    def __init__(self, target: Target, cache: PagedCache, num_slots: int) -> None:
+        self.cache = cache
+
+    def metadata(self, step: SpecMetadata) -> "PagedAttention":
+        return PagedAttention(self.cache, step)
+
+
+class PagedAttention:
+    """The engine's `AttentionMetadata` for one step."""
+
+    spec_dec_fields = ("layout",)
+
+    def __init__(self, cache: PagedCache, step: SpecMetadata) -> None:
+        self.layout = step.layout
+        self._cache = cache
+        self._lookahead = step.requests.needs.lookahead_cells
+        self._row_ends = tuple(work.start + work.num_rows for work in step.work)
+        self._plan = self._plan_for(step.layout, lookahead=0)
+        self._target_plan = self._plan
+
+    def attend(
+        self, cache: CacheKey, queries: Tensor, keys: Tensor, values: Tensor, kind: AttentionKind
+    ) -> Tensor:
+        return paged_attention(queries, self.store(cache, keys, values), self._plan, kind)
+
+    def store(self, cache: CacheKey, keys: Tensor, values: Tensor) -> Tensor:
+        """Stores the rows of the current layout, and returns the pool that holds them."""
+        if self._plan.layout is not self.layout:
+            self._plan = self._plan_for(self.layout, self._lookahead)
+        pool = self._cache.layer(cache, (keys.shape[1], keys.shape[2] + values.shape[2]))
+        store_kv(keys, values, pool, self._plan)
+        return pool
+
+    def commit_path(self, layout: RowLayout, path: Tensor) -> None:
+        if layout.tree is not None:
+            for pool in self._cache.target_pools:
+                move_path(pool, self._target_plan, path)
+
+    def _plan_for(self, layout: RowLayout, lookahead: int) -> PagedPlan:
+        # Whole pages, so that the CPU's kernels meet few distinct shapes.
+        limits = tuple(pages_for(end + lookahead) * PAGE_SIZE for end in self._row_ends)
+        return PagedPlan(layout, self._cache.page_table, PAGE_SIZE, limits)

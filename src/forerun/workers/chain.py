@@ -1,0 +1,70 @@
+"""Drawing a chain of drafts, one position at a time."""
+
+import torch
+from torch import Tensor
+
+from forerun.config import DecodingConfig
+from forerun.host import Drafts, SpecMetadata
+from forerun.kernels.tree import top_tokens
+from forerun.kernels.verify import DraftVocab, sample_drafts
+from forerun.workers.step import Accepted
+
+# Whether a token is the target's argmax is far more certain than whether the target would sample
+# it, so the drafts of a greedy request are scored at this temperature.
+MIN_SCORING_TEMPERATURE = 0.6
+
+
+def scoring_temperatures(step: SpecMetadata) -> Tensor:
+    """[B], the temperatures at which draft probabilities best predict acceptance."""
+    return step.requests.sampling.temperature[step.slots].clamp(min=MIN_SCORING_TEMPERATURE)
+
+
+class ChainBuilder:
+    """Collects a step's drafts, with what their verification and scheduling need."""
+
+    def __init__(
+        self,
+        config: DecodingConfig,
+        accepted: Accepted,
+        step: SpecMetadata,
+        vocab: DraftVocab | None = None,
+    ) -> None:
+        self._config, self._ends, self._step, self._vocab = config, accepted.ends, step, vocab
+        self._tokens: list[Tensor] = []
+        self._logits: list[Tensor] = []
+        self._confidences: list[Tensor] = []
+
+    def draw(self, logits: Tensor, confidence: Tensor | None = None) -> Tensor:
+        """Draws each request's next draft from `logits` [B, draft vocabulary], and returns it.
+
+        Args:
+            confidence: [B], the chance of its acceptance. By default, the largest probability,
+                and not the drawn token's: that would bias a schedule under rejection sampling.
+        """
+        depth, step = len(self._tokens), self._step
+        tokens = sample_drafts(
+            logits,
+            step.requests.sampling,
+            self._ends + (depth + 1),
+            self._config.method,
+            slots=step.slots,
+            draft_vocab=self._vocab,
+            depth=depth,
+        ).long()
+        if confidence is None and self._config.adaptive_draft_len:
+            confidence = top_tokens(logits, scoring_temperatures(step), 1)[1][:, 0]
+        if confidence is not None:
+            self._confidences.append(confidence)
+        if self._config.method != "match":
+            self._logits.append(logits)
+        self._tokens.append(tokens)
+        return tokens
+
+    def drafts(self) -> Drafts | None:
+        if not self._tokens:
+            return None
+        return Drafts.chain(
+            torch.stack(self._tokens, 1),
+            torch.stack(self._confidences, 1) if self._confidences else None,
+            torch.stack(self._logits, 1) if self._logits else None,
+        )
