@@ -154,8 +154,8 @@ def _check_edits(problem: Problem) -> None:
             f"outside a vocabulary of {vocab_size}"
         )
     if problem.counts is not None:
-        shape = (params.num_slots, vocab_size)
-        _check("history", problem.counts, shape, (torch.int32,), params.device)
+        table = (params.num_slots, vocab_size)
+        _check("history", problem.counts, table, (torch.int32,), params.device)
     elif Feature.PENALTIES in params.features:
         raise ValueError("a request has penalties, so verify needs history=TokenCounts(...)")
     if problem.bitmask is not None:

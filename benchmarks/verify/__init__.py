@@ -1,0 +1,1 @@
+"""The verifier beside its peers. docs/performance.md has the method and the results."""
