@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from forerun.config import (
+    DecodingConfig,
     DSparkDecodingConfig,
     MTPDecodingConfig,
     NGramDecodingConfig,
@@ -18,6 +19,7 @@ from forerun.workers import (
     NGramWorker,
     SpecWorkerBase,
     get_spec_worker,
+    register_worker,
 )
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DSparkDecodingConfig",
     "DSparkWorker",
+    "DecodingConfig",
     "MTPDecodingConfig",
     "MTPEagleDynamicTreeWorker",
     "MTPEagleWorker",
@@ -38,6 +41,7 @@ __all__ = [
     "SpecWorkerBase",
     "get_spec_worker",
     "load_decoding_config",
+    "register_worker",
     "sample_drafts",
     "verify",
 ]

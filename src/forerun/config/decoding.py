@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AliasChoices,
@@ -32,6 +32,9 @@ class DecodingConfig(BaseModel):
     """The options that every worker has. A worker of your own can take this, or a subclass."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    worker_type: ClassVar[type | None] = None
+    """Set by `register_worker`."""
 
     max_draft_len: DraftLen | None = None
     """The most drafts on one path."""

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from forerun.checkpoints.target import Target
 from forerun.config import SamplingParams
-from forerun.distill.prompts import encode_prompt, write_prompts
+from forerun.distill.prompts import write_prompts
 from forerun.engine import LLM
 from forerun.host import (
     AttentionMetadata,
@@ -63,7 +63,9 @@ class _Recorder(PlainWorker):
         self._by_slot: dict[int, _Recording] = {}
 
     def needs(self, draft_model: Any) -> WorkerNeeds:
-        return replace(super().needs(draft_model), feature_layers=self.features)
+        return replace(
+            super().needs(draft_model), feature_layers=self.features, prefix_lookahead=None
+        )
 
     def _forward_impl(
         self,
@@ -121,7 +123,7 @@ def generate_data(
     recorder = _Recorder(features)
     max_seq_len = min(target.max_positions, MAX_PROMPT_TOKENS + max_tokens)
     llm = LLM(target, tokenizer=tokenizer, max_batch_size=batch_size, max_seq_len=max_seq_len)
-    lengths = [len(encode_prompt(llm, text)) for text in prompts]
+    lengths = [len(llm.encode_question(text)) for text in prompts]
     if max(lengths, default=0) >= max_seq_len:
         raise ValueError(
             f"prompt {lengths.index(max(lengths)) + 1} has {max(lengths)} tokens; the limit is "
@@ -139,7 +141,7 @@ def generate_data(
         path = folder / f"data-{hashlib.sha256(recipe).hexdigest()[:16]}.safetensors"
         if not _has_features(path, features):
             texts = given + write_prompts(llm, seeds[len(given) :])
-            encoded = [encode_prompt(llm, text) for text in texts]
+            encoded = [llm.encode_question(text) for text in texts]
             _answer(llm, recorder, encoded, seeds, max_tokens, batch_size)
             _save_shard(path, recorder.recordings, features)
             recorder.recordings = []

@@ -24,13 +24,6 @@ OPENINGS = (
 )
 
 
-def encode_prompt(llm: LLM, text: str) -> list[int]:
-    """A user's turn under the chat template, or the bare text for a model that has none."""
-    if llm.tokenizer.chat_template is None:
-        return llm.tokenizer.encode(text)
-    return llm.encode_chat([{"role": "user", "content": text}])
-
-
 def write_prompts(llm: LLM, seeds: Sequence[int]) -> list[str]:
     """Has the model write one prompt for each seed."""
     tokenizer = llm.tokenizer

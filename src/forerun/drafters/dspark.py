@@ -58,7 +58,7 @@ class ContextShortcut(nn.Module):
         self.context_proj = nn.Linear(hidden_size, hidden_size, bias=False)
 
     def forward(self, embedded: Tensor, context: Tensor) -> Tensor:
-        """`embedded` and the result are [B, block size, hidden size], `context` [B, hidden size]."""
+        """Maps `embedded` [B, block size, hidden size], given `context` [B, hidden size]."""
         tokens = self.token_proj(F.rms_norm(embedded, embedded.shape[-1:]))
         return tokens + self.context_proj(context)[:, None] + self.rows
 

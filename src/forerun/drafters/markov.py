@@ -9,9 +9,11 @@ MarkovKind = Literal["vanilla", "gated", "rnn"]
 
 
 class MarkovHead(nn.Module):
-    """Attributes:
-    markov_w1: Target token ids to [..., rank].
-    markov_w2: [..., rank] to a bias over the draft vocabulary.
+    """Conditions a position on the token that was drafted before it.
+
+    Attributes:
+        markov_w1: Target token ids to [..., rank].
+        markov_w2: [..., rank] to a bias over the draft vocabulary.
     """
 
     def __init__(

@@ -7,13 +7,8 @@ import torch
 from torch import Tensor
 
 from forerun.checkpoints.attention import CacheKey
+from forerun.engine.pages import PAGE_SIZE, PagePool, pages_for
 from forerun.kernels.attention import PADDING_PAGE, RESERVED_PAGES
-
-PAGE_SIZE = 16
-
-
-def pages_for(cells: int) -> int:
-    return -(-cells // PAGE_SIZE)
 
 
 class PagedCache:
@@ -30,12 +25,11 @@ class PagedCache:
     ) -> None:
         self._dtype, self._device = dtype, device
         self._num_pages = RESERVED_PAGES + pages_for(num_cells)
-        # Low pages go first, so that memory that is never needed is never touched.
-        self._free = list(reversed(range(RESERVED_PAGES, self._num_pages)))
-        self._owned: list[list[int]] = [[] for _ in range(num_slots)]
+        self.pages = PagePool(self._num_pages, num_slots)
         self.page_table = torch.full(
             (num_slots + 1, pages_for(cells_per_slot)), PADDING_PAGE, device=device
         )
+        self._listed = [0] * num_slots
 
         # Layers of one shape share a tensor, so that one launch moves a path in all of them.
         layers_by_shape = defaultdict(list)
@@ -44,32 +38,29 @@ class PagedCache:
         self._layers: dict[CacheKey, Tensor] = {}
         self.target_pools = [self._add_pool(keys, shape) for shape, keys in layers_by_shape.items()]
 
-    @property
-    def free_pages(self) -> int:
-        return len(self._free)
-
     def layer(self, key: CacheKey, shape: tuple[int, int]) -> Tensor:
-        """[pool cells, *shape]. A drafter's cache is made on its first pass, which sets its shape."""
+        """[pool cells, *shape]. A drafter's cache is made on its first pass."""
         if key not in self._layers:
             self._add_pool([key], shape)
         return self._layers[key]
 
     def reserve(self, slot: int, cells: int, spare_pages: int = 0) -> bool:
-        """Grows a slot to that many cells, unless that leaves fewer than `spare_pages` free."""
-        owned = self._owned[slot]
-        missing = pages_for(cells) - len(owned)
-        if missing + spare_pages > len(self._free):
+        """`PagePool.grow`, with the slot's pages then entered in the page table."""
+        if not self.pages.grow(slot, cells, spare_pages):
             return False
-        if missing > 0:
-            pages = self._free[: -missing - 1 : -1]
-            self.page_table[slot, len(owned) : len(owned) + missing] = torch.tensor(pages)
-            owned += pages
-            del self._free[-missing:]
+        owned, listed = self.pages.owned[slot], self._listed[slot]
+        if len(owned) > listed:
+            self.page_table[slot, listed : len(owned)] = torch.tensor(owned[listed:])
+            self._listed[slot] = len(owned)
         return True
 
     def release(self, slot: int) -> None:
-        pages, self._owned[slot] = self._owned[slot], []
-        self._free += reversed(pages)
+        self._listed[slot] = 0
+        self.pages.release(slot)
+
+    def reset(self) -> None:
+        self._listed = [0] * len(self._listed)
+        self.pages.reset()
 
     def _add_pool(self, keys: list[CacheKey], shape: tuple[int, int]) -> Tensor:
         size = (len(keys), self._num_pages * PAGE_SIZE, *shape)

@@ -20,8 +20,9 @@ from forerun.engine.request import Request, TokenMask
 from forerun.engine.results import Generation, StreamUpdate
 from forerun.engine.runner import Runner
 from forerun.engine.scheduler import Scheduler
+from forerun.engine.step_cost import MeasuredStepCost
 from forerun.engine.text import TextStream
-from forerun.host import RequestTable
+from forerun.host import DraftScheduler, RequestTable
 from forerun.workers import SpecWorkerBase
 
 Prompt = str | Sequence[int]
@@ -46,6 +47,7 @@ class LLM:
         prefill_chunk_size: The most prompt tokens in one step.
         kv_cache_tokens: The size of the cache that all requests share. When it is full, the
             youngest request waits, and later prefills again.
+        prefix_caching: Reuse the cache of prompts that begin alike. Hybrid models never do.
         forced_acceptance: For benchmarks only, as the text becomes meaningless: accept this many
             drafts per step on average, whatever they are.
     """
@@ -63,6 +65,7 @@ class LLM:
         max_seq_len: int | None = None,
         prefill_chunk_size: int = 512,
         kv_cache_tokens: int | None = None,
+        prefix_caching: bool = True,
         forced_acceptance: float | None = None,
     ) -> None:
         _check_at_least(1, max_batch_size=max_batch_size, prefill_chunk_size=prefill_chunk_size)
@@ -77,7 +80,7 @@ class LLM:
             )
         _check_at_least(self.max_seq_len, kv_cache_tokens=kv_cache_tokens)
         if tokenizer is None and isinstance(model, str | PathLike):
-            self.tokenizer = _load_tokenizer(model)
+            self.tokenizer = load_tokenizer(model)
 
         if isinstance(speculative_config, SpecWorkerBase):
             self.worker = speculative_config
@@ -101,7 +104,16 @@ class LLM:
         )
         attention = AttentionBackend(target, cache, max_batch_size)
         self.runner = Runner(target, self.worker, draft_model, table, attention, forced_acceptance)
-        self.scheduler = Scheduler(table, cache, prefill_chunk_size, target.eos_token_ids)
+        self.scheduler = Scheduler(
+            table,
+            cache,
+            prefill_chunk_size,
+            target.eos_token_ids,
+            prefix_caching and not target.is_recurrent,
+        )
+        is_adaptive = DraftScheduler.is_adaptive(self.worker.config, needs)
+        cost = MeasuredStepCost(self.runner) if is_adaptive else None
+        self.draft_scheduler = DraftScheduler(self.worker.config, needs, cost)
         self._requests: WeakValueDictionary[Generation, Request] = WeakValueDictionary()
 
     def generate(
@@ -182,6 +194,7 @@ class LLM:
         room = self.max_seq_len - len(tokens)
         request = Request(
             result=Generation(tokens, logprobs=None if params.logprobs is None else []),
+            tokens=tokens[:],
             params=params,
             stop_tokens=frozenset(params.stop_token_ids + eos_tokens),
             max_tokens=min(params.max_tokens or room, room),
@@ -199,13 +212,12 @@ class LLM:
         try:
             with torch.no_grad():
                 if batch := self.scheduler.schedule():
-                    self.runner.run(batch)
+                    self.runner.run(batch, self.draft_scheduler)
         except torch.OutOfMemoryError:
             raise
         except BaseException:
             # An interrupt can land between any two writes, so start again from the tokens alone.
-            while self.scheduler.running:
-                self.scheduler.preempt()
+            self.scheduler.restart()
             raise
         self.scheduler.retire()
         return bool(self.scheduler.running or self.scheduler.waiting)
@@ -222,6 +234,12 @@ class LLM:
             list(messages), add_generation_prompt=True, return_dict=False, **template_options
         )
 
+    def encode_question(self, text: str) -> list[int]:
+        """One turn of the user's under the chat template, or the bare text if there is none."""
+        if self._require_tokenizer("a text prompt").chat_template is None:
+            return self._encode(text)
+        return self.encode_chat([{"role": "user", "content": text}])
+
     def _encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             return self._require_tokenizer("a text prompt").encode(prompt) if prompt else []
@@ -236,7 +254,7 @@ class LLM:
         return self.tokenizer
 
 
-def _load_tokenizer(source: str | PathLike[str]) -> Any:
+def load_tokenizer(source: str | PathLike[str]) -> Any:
     """The model's tokenizer, or None for a folder that holds only weights."""
     folder = Path(source)
     if folder.is_dir() and not any(folder.glob("tokenizer*")):

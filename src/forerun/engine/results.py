@@ -23,12 +23,16 @@ class GenerationStats:
         tokens: What the steps emitted, bonus tokens included and nothing after a stop.
         drafted: The drafts that were verified.
         accepted_by_position: At each depth, the number of steps that accepted a draft there.
+        cached_prompt_tokens: How much of the prompt the prefix cache supplied.
+        preemptions: How often the request gave up its pages to an older one.
     """
 
     steps: int = 0
     tokens: int = 0
     drafted: int = 0
     accepted_by_position: list[int] = field(default_factory=list)
+    cached_prompt_tokens: int = 0
+    preemptions: int = 0
 
     @property
     def tokens_per_step(self) -> float:
@@ -55,6 +59,8 @@ class GenerationStats:
         self.steps += other.steps
         self.tokens += other.tokens
         self.drafted += other.drafted
+        self.cached_prompt_tokens += other.cached_prompt_tokens
+        self.preemptions += other.preemptions
         pairs = zip_longest(self.accepted_by_position, other.accepted_by_position, fillvalue=0)
         self.accepted_by_position = [ours + theirs for ours, theirs in pairs]
 

@@ -9,7 +9,15 @@ from forerun.engine.attention import AttentionBackend
 from forerun.engine.masks import step_bitmask
 from forerun.engine.request import Request
 from forerun.engine.results import TokenLogprobs
-from forerun.host import Phase, RequestTable, SpecMetadata, Work, WorkerOutput, plan_step
+from forerun.host import (
+    DraftScheduler,
+    Phase,
+    RequestTable,
+    SpecMetadata,
+    Work,
+    WorkerOutput,
+    plan_step,
+)
 from forerun.workers import SpecWorkerBase, phase
 
 
@@ -27,37 +35,37 @@ class Runner:
         self.table, self.attention = table, attention
         self._forced_acceptance = forced_acceptance
 
-    def run(self, batch: Sequence[tuple[Request, Work]]) -> None:
+    def run(self, batch: Sequence[tuple[Request, Work]], drafting: DraftScheduler) -> None:
         """Runs a scheduled step. If it runs out of memory, nothing has changed."""
         requests, work = zip(*batch, strict=True)
-        step = plan_step(self.table, work)
+        step = plan_step(self.table, work, **drafting.plan(len(work))._asdict(), defer=True)
         bitmask, errors = None, dict[Request, str]()
         if any(request.token_mask for request in requests):
             bitmask, errors = step_bitmask(requests, step)
         step = replace(step, bitmask=bitmask, forced_acceptance=self._forced_acceptance)
-        drafted = step.drafts.counts
-        output = self.forward(step)
-        _record(requests, step, output, drafted.tolist(), errors)
+        output = self.worker(*self.target_pass(step))
+        _record(requests, step, output, errors)
+        drafting.observe(step, output)
 
-    def forward(self, step: SpecMetadata) -> WorkerOutput:
-        """The device's part of a step, which reads nothing back."""
+    def target_pass(self, step: SpecMetadata) -> tuple[Any, ...]:
+        """Runs the target, and returns the worker's arguments."""
         attention = self.attention.metadata(step)
         inputs = step.input_ids, step.position_ids
         with phase("target"):
             features = self.table.needs.feature_layers
             hidden, logits = self.target(*inputs, attention, step.logit_rows, features)
-        return self.worker(*inputs, hidden, logits, attention, step, self.draft_model)
+        return *inputs, hidden, logits, attention, step, self.draft_model
 
 
 def _record(
     requests: Sequence[Request],
     step: SpecMetadata,
     output: WorkerOutput,
-    drafted: list[int],
     errors: dict[Request, str],
 ) -> None:
     tokens, lengths = output.new_tokens.tolist(), output.new_tokens_lens.tolist()
-    failed, next_drafts = output.error.tolist(), output.next_draft_tokens.tolist()
+    failed = output.error.tolist()
+    drafts, next_drafts = step.drafts.tokens.tolist(), output.next_draft_tokens.tolist()
     for index, (request, work) in enumerate(zip(requests, step.work, strict=True)):
         length = lengths[index]
         if request in errors:
@@ -69,10 +77,15 @@ def _record(
         if failed[index] and not request.result.finish_reason:
             request.finish("error", "the model's logits had a NaN, or allowed no token")
         if work.phase == Phase.DECODE:
-            request.result.stats.record(drafted[index], min(kept, length - 1), kept)
+            request.result.stats.record(_count(drafts[index]), min(kept, length - 1), kept)
         request.cached += length if work.phase == Phase.DECODE else work.num_rows
         request.decoding = work.phase != Phase.CHUNK
-        request.waiting_drafts = sum(token >= 0 for token in next_drafts[index])
+        request.waiting_drafts = _count(next_drafts[index])
+        request.backlog = work.backlog + 1 if step.defers else 0
+
+
+def _count(drafts: list[int]) -> int:
+    return len(drafts) - drafts.count(-1)
 
 
 def _logprobs(

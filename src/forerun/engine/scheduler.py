@@ -3,21 +3,30 @@
 from collections import deque
 
 from forerun.engine.cache import PagedCache
+from forerun.engine.pages import PAGE_SIZE, extend_page_keys
 from forerun.engine.request import Request
 from forerun.host import Phase, RequestTable, Work
 
 
 class Scheduler:
-    """Attributes:
-    running: The requests that hold a slot, oldest first.
-    waiting: The rest. One that was aborted stays here until its turn comes, and is then dropped.
+    """Admits, preempts and retires requests.
+
+    Attributes:
+        running: The requests that hold a slot, oldest first.
+        waiting: The rest. One that was aborted stays until its turn comes, and is then dropped.
     """
 
     def __init__(
-        self, table: RequestTable, cache: PagedCache, chunk_size: int, eos_tokens: tuple[int, ...]
+        self,
+        table: RequestTable,
+        cache: PagedCache,
+        chunk_size: int,
+        eos_tokens: tuple[int, ...],
+        prefix_caching: bool,
     ) -> None:
         self._table, self._cache = table, cache
         self._chunk_size, self._eos_tokens = chunk_size, eos_tokens
+        self._prefix_lookahead = table.needs.prefix_lookahead if prefix_caching else None
         self.running: list[Request] = []
         self.waiting: deque[Request] = deque()
 
@@ -32,11 +41,12 @@ class Scheduler:
             request = self.running[index]
             index += 1
             if request.decoding:
-                work = Work(request.slot, Phase.DECODE, request.cached, 1 + request.waiting_drafts)
-                if not self._make_room(request, work.start + work.num_rows):
+                rows = 1 + request.waiting_drafts
+                work = Work(request.slot, Phase.DECODE, request.cached, rows, request.backlog)
+                if not self._make_room(request, work.start + rows):
                     break
             elif prompt_rows:
-                remaining = request.length - request.cached
+                remaining = len(request.tokens) - request.cached
                 rows = min(remaining, prompt_rows)
                 prompt_rows -= rows
                 phase = Phase.LAST_CHUNK if rows == remaining else Phase.CHUNK
@@ -48,47 +58,69 @@ class Scheduler:
         return sorted(batch, key=lambda entry: (entry[1].num_rows, entry[1].start))
 
     def retire(self) -> None:
-        """Frees the slots and pages of the requests that have ended."""
-        for request in [request for request in self.running if request.result.finish_reason]:
-            self._evict(request)
-        while self.waiting and self.waiting[0].result.finish_reason:
-            self.waiting.popleft()
+        """Offers the pages that are now final, and frees the requests that have ended."""
+        for request in self.running[:]:
+            if self._prefix_lookahead is not None and request.result.finish_reason != "error":
+                final_cells = request.cached - request.backlog - self._prefix_lookahead
+                known = len(request.page_keys)
+                extend_page_keys(
+                    request.page_keys, request.tokens, final_cells, self._prefix_lookahead
+                )
+                for index in range(known, len(request.page_keys)):
+                    self._cache.pages.publish(request.slot, index, request.page_keys[index])
+            if request.result.finish_reason:
+                self._evict(request)
+        self._drop_aborted()
 
-    def preempt(self) -> None:
-        """Sends the youngest request back to wait. It will prefill all that it has generated."""
-        request = self.running[-1]
-        self._evict(request)
-        self.waiting.appendleft(request)
+    def restart(self) -> None:
+        """Trusts nothing but the requests' tokens: each will prefill all that it has again."""
+        waiting = set(self.waiting)
+        self.waiting.extendleft(one for one in reversed(self.running) if one not in waiting)
+        self.running = []
+        self._cache.reset()
+        for slot in range(self._table.padding_slot):
+            self._table.release(slot)
 
     def _admit(self) -> bool:
-        self.retire()
+        self._drop_aborted()
         if not self.waiting or len(self.running) == self._table.padding_slot:
             return False
         request = self.waiting[0]
         taken = {request.slot for request in self.running}
         slot = next(slot for slot in range(self._table.padding_slot) if slot not in taken)
+        keys: list[bytes] = []
+        if self._prefix_lookahead is not None:
+            # The last token is always run, for its logits.
+            extend_page_keys(keys, request.tokens, len(request.tokens) - 1, self._prefix_lookahead)
+        # An admission that ran out of memory has left its pages in the slot.
+        self._cache.release(slot)
+        cached = self._cache.pages.share(slot, keys)
         # A page to spare for each running request keeps a newcomer from being preempted at once.
-        cells = request.length + self._table.needs.lookahead_cells
+        cells = len(request.tokens) + self._table.needs.lookahead_cells
         if not self._cache.reserve(slot, cells, spare_pages=len(self.running)):
+            self._cache.release(slot)
             return False
-        result = request.result
         self._table.admit(
             slot,
-            result.prompt_token_ids,
+            request.result.prompt_token_ids,
             request.params,
             eos_token_ids=self._eos_tokens,
-            output=result.token_ids,
+            output=request.result.token_ids,
+            cached=cached,
         )
-        request.slot, request.cached, request.decoding, request.waiting_drafts = slot, 0, False, 0
-        self.running.append(self.waiting.popleft())
+        request.begin(slot, cached, keys[: cached // PAGE_SIZE])
+        self.running.append(request)
+        self.waiting.popleft()
         return True
 
     def _make_room(self, request: Request, cells: int) -> bool:
         """Preempts younger requests until this one's cells fit; false if it had to go itself."""
         while not self._cache.reserve(request.slot, cells + self._table.needs.lookahead_cells):
-            is_youngest = self.running[-1] is request
-            self.preempt()
-            if is_youngest:
+            youngest = self.running[-1]
+            self.waiting.appendleft(youngest)
+            self._evict(youngest)
+            youngest.result.stats.preemptions += 1
+            if youngest is request:
                 return False
         return True
 
@@ -96,3 +128,7 @@ class Scheduler:
         self._cache.release(request.slot)
         self._table.release(request.slot)
         self.running.remove(request)
+
+    def _drop_aborted(self) -> None:
+        while self.waiting and self.waiting[0].result.finish_reason:
+            self.waiting.popleft()

@@ -1,5 +1,6 @@
 """The contract between an engine, the host, and a worker."""
 
+from forerun.host.draft_scheduler import DraftPlan, DraftScheduler, StepCost
 from forerun.host.drafts import Drafts
 from forerun.host.protocols import (
     AttentionMetadata,
@@ -16,12 +17,15 @@ __all__ = [
     "AttentionMetadata",
     "BlockLayer",
     "DecoderLayer",
+    "DraftPlan",
+    "DraftScheduler",
     "Drafts",
     "FeatureLayer",
     "Phase",
     "RequestTable",
     "RowLayout",
     "SpecMetadata",
+    "StepCost",
     "TreeMask",
     "Work",
     "WorkerNeeds",

@@ -72,6 +72,8 @@ class WorkerNeeds:
         draft_caches: The number of KV caches that the drafter fills. Their cells pair off with
             the target's, so one page table can serve all.
         lookahead_cells: How many cells the drafter may use past a request's last row in the step.
+        prefix_lookahead: How many tokens past a position its drafter cells depend on. A prefix
+            cache must match those too. None says that the worker has to see every row itself.
         thinking_tokens: The tokens that begin and end a thinking phase, if acceptance follows it.
     """
 
@@ -81,4 +83,5 @@ class WorkerNeeds:
     feature_layers: tuple[FeatureLayer, ...] = ("final",)
     draft_caches: int = 0
     lookahead_cells: int = 0
+    prefix_lookahead: int | None = None
     thinking_tokens: tuple[int, int] | None = None

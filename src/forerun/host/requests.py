@@ -21,6 +21,7 @@ class RequestTable:
             whole, a drafter finds the token that follows an unfinished chunk. The last column
             takes unwanted writes.
         draft_tokens, draft_parents, draft_survival: [slots, max drafts], the drafts that wait.
+        shared_cells: [slots], the cells that came from a prefix cache, and must not be written.
         thinking: [slots] bool, whether a request is inside a thinking phase.
         counts: The history for penalties; None until a request has one.
     """
@@ -47,6 +48,7 @@ class RequestTable:
         self.draft_tokens = self.buffer("draft_tokens", (needs.max_drafts,), torch.long).fill_(-1)
         self.draft_parents = self.buffer("draft_parents", (needs.max_drafts,), torch.long)
         self.draft_survival = self.buffer("draft_survival", (needs.max_drafts,), torch.float32)
+        self.shared_cells = self.buffer("shared_cells", (), torch.long)
         self.thinking = self.buffer("thinking", (), torch.bool)
 
     @property
@@ -76,18 +78,21 @@ class RequestTable:
         *,
         eos_token_ids: Sequence[int] = (),
         output: Sequence[int] = (),
+        cached: int = 0,
     ) -> None:
-        """Gives a slot to a request, which the host then prefills from position 0.
+        """Gives a slot to a request, which the host then prefills from position `cached`.
 
         Args:
             eos_token_ids: The model's own stop tokens, which `min_tokens` holds back.
             output: What a preempted request had generated. It is prefilled with the prompt.
+            cached: How many cells, of the target and of the drafter, come from a prefix cache.
         """
         if not 0 <= slot < self.padding_slot:
             raise ValueError(f"slot {slot} is outside 0..{self.padding_slot - 1}")
         tokens = [*prompt, *output]
         self.check(tokens, params)
         self.tokens[slot, : len(tokens)] = torch.tensor(tokens)
+        self.shared_cells[slot] = cached
         self.draft_tokens[slot] = -1
         self.draft_survival[slot] = 0
         stops = () if params.ignore_eos else eos_token_ids

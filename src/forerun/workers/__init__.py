@@ -9,7 +9,7 @@ from forerun.workers.mtp_vanilla import MTPWorker
 from forerun.workers.ngram import NGramWorker
 from forerun.workers.plain import PlainWorker
 from forerun.workers.rows import defer, kept_rows
-from forerun.workers.selection import get_spec_worker
+from forerun.workers.selection import get_spec_worker, register_worker
 from forerun.workers.step import Accepted, accept, commit
 from forerun.workers.tree import grow_tree
 
@@ -30,4 +30,5 @@ __all__ = [
     "grow_tree",
     "kept_rows",
     "phase",
+    "register_worker",
 ]

@@ -35,6 +35,7 @@ class DSparkWorker(SpecWorkerBase):
             feature_layers=draft_model.feature_layers,
             draft_caches=len(draft_model.layers),
             lookahead_cells=draft_model.block.size,
+            prefix_lookahead=0,
         )
 
     def _forward_impl(

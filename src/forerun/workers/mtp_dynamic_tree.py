@@ -36,6 +36,7 @@ class MTPEagleDynamicTreeWorker(SpecWorkerBase):
             max_drafts=config.max_total_draft_tokens,
             branches=True,
             draft_caches=1,
+            prefix_lookahead=1,
             lookahead_cells=(config.max_draft_len - 1) * config.dynamic_tree_max_topK,
         )
 

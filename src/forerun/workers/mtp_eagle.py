@@ -21,7 +21,12 @@ class MTPEagleWorker(SpecWorkerBase):
 
     def needs(self, draft_model: MTPDrafter) -> WorkerNeeds:
         lookahead = self.config.max_draft_len - 1
-        return replace(super().needs(draft_model), draft_caches=1, lookahead_cells=lookahead)
+        return replace(
+            super().needs(draft_model),
+            draft_caches=1,
+            lookahead_cells=lookahead,
+            prefix_lookahead=1,
+        )
 
     def _forward_impl(
         self,

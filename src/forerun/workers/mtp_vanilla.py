@@ -27,7 +27,8 @@ class MTPWorker(SpecWorkerBase):
         super().__init__(require_config(config, ResolvedMTPConfig, mode="vanilla"))
 
     def needs(self, draft_model: MTPDrafter) -> WorkerNeeds:
-        return replace(super().needs(draft_model), draft_caches=self.config.max_draft_len)
+        modules = self.config.max_draft_len
+        return replace(super().needs(draft_model), draft_caches=modules, prefix_lookahead=modules)
 
     def _forward_impl(
         self,

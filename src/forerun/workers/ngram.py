@@ -1,12 +1,13 @@
 """Prompt lookup: draft what followed the latest tokens the last time that they occurred."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from forerun.config import NGramDecodingConfig
-from forerun.host import AttentionMetadata, Drafts, SpecMetadata, WorkerOutput
+from forerun.host import AttentionMetadata, Drafts, SpecMetadata, WorkerNeeds, WorkerOutput
 from forerun.kernels.ngram import ngram_lookup
 from forerun.workers.base import SpecWorkerBase, phase, require_config
 from forerun.workers.step import Accepted, accept, commit
@@ -22,6 +23,9 @@ class NGramWorker(SpecWorkerBase):
 
     def __init__(self, config: NGramDecodingConfig) -> None:
         super().__init__(require_config(config, NGramDecodingConfig))
+
+    def needs(self, draft_model: Any) -> WorkerNeeds:
+        return replace(super().needs(draft_model), prefix_lookahead=0)
 
     def _forward_impl(
         self,

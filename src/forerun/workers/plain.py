@@ -1,11 +1,12 @@
 """Plain decoding: a step with no drafts."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from forerun.config import DecodingConfig
-from forerun.host import AttentionMetadata, SpecMetadata, WorkerOutput
+from forerun.host import AttentionMetadata, SpecMetadata, WorkerNeeds, WorkerOutput
 from forerun.workers.base import SpecWorkerBase
 from forerun.workers.step import accept, commit
 
@@ -15,6 +16,9 @@ class PlainWorker(SpecWorkerBase):
 
     def __init__(self, config: DecodingConfig | None = None) -> None:
         super().__init__(config or DecodingConfig())
+
+    def needs(self, draft_model: Any) -> WorkerNeeds:
+        return replace(super().needs(draft_model), prefix_lookahead=0)
 
     def _forward_impl(
         self,

@@ -42,7 +42,8 @@ def kept_rows(
         for work in step.work
     ]
     old_limits = [window_size + work.backlog for work in step.work]
-    old_rows = torch.minimum(step.backlogs + window_size, target.starts)
+    own_cells = target.starts - step.requests.shared_cells[slots]
+    old_rows = torch.minimum(step.backlogs + window_size, own_cells)
     layout = RowLayout(
         slots,
         offsets_of(old_rows + accepted.kept_rows),

@@ -1,0 +1,44 @@
+"""The commands, and how their errors are shown."""
+
+import sys
+
+import torch
+import typer
+from pydantic import ValidationError
+from safetensors import SafetensorError
+from transformers.utils import logging
+from yaml import YAMLError
+
+from forerun.cli.bench import bench
+from forerun.cli.distill import distill
+from forerun.cli.generate import generate
+
+app = typer.Typer(
+    help="Speculative decoding: the same answers, sooner.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (generate, bench, distill):
+    app.command()(command)
+
+
+def run() -> None:
+    logging.disable_progress_bar()
+    try:
+        app()
+    except ValidationError as error:
+        faults = [
+            ": ".join([*map(str, fault["loc"]), fault["msg"].removeprefix("Value error, ")])
+            for fault in error.errors()
+        ]
+        _fail(f"{error.title}: {'; '.join(faults)}")
+    except SafetensorError as error:
+        _fail(f"a safetensors file is damaged or cut short: {error}")
+    except (ValueError, OSError, ImportError, YAMLError, torch.OutOfMemoryError) as error:
+        _fail(str(error))
+
+
+def _fail(message: str) -> None:
+    sys.exit(f"forerun: error: {' '.join(message.split())}")

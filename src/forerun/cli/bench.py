@@ -1,0 +1,129 @@
+"""`forerun bench`"""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import yaml
+from typer import Option
+
+from forerun.checkpoints.drafter import default_config
+from forerun.checkpoints.target import Target
+from forerun.cli.measure import PLAIN, measure
+from forerun.cli.options import (
+    Device,
+    Dtype,
+    MaxTokens,
+    Model,
+    Prompt,
+    PromptFile,
+    Temperature,
+    TopP,
+    load_model,
+    progress_bars,
+    read_prompts,
+)
+from forerun.cli.report import print_table, save_plot
+from forerun.config import DecodingConfig, NGramDecodingConfig, SamplingParams, load_decoding_config
+from forerun.engine import LLM
+
+BUILT_IN_PROMPTS = [
+    Prompt("A train covers 180 km in 2.5 hours. How far does it go in 4? Show each step.", "math"),
+    Prompt("Pens cost $3 and books $11. What do 7 pens and 4 books cost? Show each step.", "math"),
+    Prompt("Write a Python function that merges two sorted lists.", "code"),
+    Prompt("Write a Python class for a bank account with deposits and withdrawals.", "code"),
+    Prompt("Why do we have seasons?", "chat"),
+    Prompt("Suggest a plan for a rainy weekend with two children.", "chat"),
+]
+
+
+def bench(
+    model: Model,
+    drafter: Annotated[
+        list[str] | None, Option(help="A drafter to try, as a chain and as a tree. Repeatable.")
+    ] = None,
+    config: Annotated[
+        list[Path] | None, Option(help="Try this config, in place of the usual ones. Repeatable.")
+    ] = None,
+    prompts: PromptFile = None,
+    max_tokens: MaxTokens = 128,
+    batch_size: Annotated[int, Option(min=1, help="Prompts that run at once.")] = 1,
+    temperature: Temperature = 0.0,
+    top_p: TopP = 1.0,
+    json_path: Annotated[Path | None, Option("--json", help="Write the figures here.")] = None,
+    plot: Annotated[Path | None, Option(help="Draw the figures here: .png, .svg or .pdf.")] = None,
+    dtype: Dtype = "auto",
+    device: Device = None,
+) -> None:
+    """Run plain decoding and each worker side by side, and print the best config."""
+    for path in (json_path, plot):
+        if path is not None and not path.parent.is_dir():
+            raise ValueError(f"can't write {path}: its folder doesn't exist")
+    if plot is not None and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"can't write {plot}: a plot is .png, .svg or .pdf")
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p)
+    questions = read_prompts(prompts) if prompts else BUILT_IN_PROMPTS
+    if len(questions) < batch_size:
+        questions = (questions * batch_size)[:batch_size]
+    given = [(path.stem, load_decoding_config(path)) for path in config or []]
+    target, tokenizer = load_model(model, dtype, device)
+
+    configs: dict[str, DecodingConfig | None] = {PLAIN: None}
+    for name, candidate in given + _candidates(target, drafter or [], usual=not given):
+        configs[f"{name} ({len(configs)})" if name in configs else name] = candidate
+    longest = max(len(tokenizer.encode(question.text)) for question in questions)
+    options: dict[str, Any] = {"tokenizer": tokenizer, "max_batch_size": batch_size}
+    # Room for the chat template; and the warm-up must not make a timed prompt cheaper.
+    options |= {"max_seq_len": min(longest + 512 + max_tokens, target.max_positions)}
+    options |= {"prefix_caching": False}
+    options |= {"kv_cache_tokens": batch_size * (options["max_seq_len"] + 64)}
+    with progress_bars() as bars:
+        task = bars.add_task("Decoding", total=len(configs) * len(questions), remark="")
+        engines = {name: LLM(target, one, **options) for name, one in configs.items()}
+        rows = measure(engines, questions, params, batch_size, lambda n: bars.advance(task, n))
+
+    for row in rows:
+        used = configs[row["name"]]
+        row["config"] = used and _changed_options(used)
+    hardware = f"{torch.get_num_threads()} CPU threads"
+    if target.device.type == "cuda":
+        hardware = torch.cuda.get_device_name(target.device)
+    setting = (
+        f"{model}, {str(target.dtype).removeprefix('torch.')}, {hardware}, batch {batch_size}, "
+        f"temperature {temperature:g}"
+    )
+    print(setting)
+    print_table(rows, len(questions))
+    if json_path is not None:
+        report = {"setting": setting, "max_tokens": max_tokens, "top_p": top_p, "results": rows}
+        json_path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+    if plot is not None:
+        save_plot(rows, setting, plot)
+    best = max(rows, key=lambda row: row["tokens_per_second"])
+    if best["config"] is None:
+        print("\n# Plain decoding is the fastest here.")
+    else:
+        print(f"\n# The fastest; save it for --config.\n{yaml.safe_dump(best['config'])}", end="")
+
+
+def _candidates(
+    target: Target, drafters: list[str], usual: bool
+) -> list[tuple[str, DecodingConfig]]:
+    """N-grams, and each drafter (the model's own too) as a chain and as a tree."""
+    candidates: list[tuple[str, DecodingConfig]] = []
+    chains = [default_config(target, drafter) for drafter in drafters]
+    if usual:
+        candidates.append(("n-gram", NGramDecodingConfig()))
+        chains.insert(0, default_config(target))
+    for chain in chains:
+        if not isinstance(chain, NGramDecodingConfig):
+            options = chain.model_dump()
+            tree = options | {"use_dynamic_tree": True, "max_draft_len": None}
+            candidates.append((f"{options['decoding_type']} chain", chain))
+            candidates.append((f"{options['decoding_type']} tree", chain.model_validate(tree)))
+    return candidates
+
+
+def _changed_options(config: DecodingConfig) -> dict[str, Any]:
+    return config.model_dump(include={"decoding_type"}) | config.model_dump(exclude_defaults=True)

@@ -1,0 +1,104 @@
+"""Timing several ways of decoding side by side, and comparing what they wrote."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from forerun.cli.options import Prompt
+from forerun.config import SamplingParams
+from forerun.engine import LLM, Generation, GenerationStats
+
+PLAIN = "plain"
+WARM_UP_TOKENS = 24
+
+
+@dataclass
+class _Run:
+    results: list[Generation] = field(default_factory=list)
+    first_token_times: list[float] = field(default_factory=list)
+    seconds: float = 0.0
+
+
+def measure(
+    engines: Mapping[str, LLM],
+    prompts: Sequence[Prompt],
+    params: SamplingParams,
+    batch_size: int,
+    advance: Callable[[int], None],
+) -> list[dict[str, Any]]:
+    """One row of figures per engine. `PLAIN` must be among them.
+
+    The engines take turns on each batch of prompts, so that a drift in speed touches all alike.
+    """
+    encoded = [engines[PLAIN].encode_question(prompt.text) for prompt in prompts]
+    each_params = [params.model_copy(update={"seed": seed}) for seed in range(len(prompts))]
+    runs = {name: _Run() for name in engines}
+    warm_up = params.model_copy(update={"max_tokens": WARM_UP_TOKENS})
+    for llm in engines.values():
+        llm.generate(encoded[-batch_size:], warm_up)
+    for first in range(0, len(prompts), batch_size):
+        batch = slice(first, first + batch_size)
+        for name, llm in engines.items():
+            _time_batch(llm, encoded[batch], each_params[batch], runs[name])
+            advance(len(encoded[batch]))
+
+    rows = []
+    for name, run in runs.items():
+        exact = engines[name].worker.config.method == "match" or params.temperature == 0
+        partings = _partings(engines[PLAIN], runs[PLAIN], run) if exact else None
+        rows.append({"name": name, **_figures(run, prompts), "partings": partings})
+    return rows
+
+
+def _time_batch(
+    llm: LLM, prompts: list[list[int]], params: list[SamplingParams], run: _Run
+) -> None:
+    start = time.perf_counter()
+    results = silent = [llm.submit(*request) for request in zip(prompts, params, strict=True)]
+    busy = True
+    while busy:
+        busy = llm.step()
+        now = time.perf_counter() - start
+        run.first_token_times += [now for result in silent if result.token_ids]
+        silent = [result for result in silent if not result.token_ids]
+    run.seconds += now
+    run.results += results
+    if errors := [result.error for result in results if result.error]:
+        raise ValueError(errors[0])
+
+
+def _figures(run: _Run, prompts: Sequence[Prompt]) -> dict[str, Any]:
+    by_category: dict[str, GenerationStats] = {}
+    for prompt, result in zip(prompts, run.results, strict=True):
+        by_category.setdefault(prompt.category, GenerationStats()).add(result.stats)
+    per_step = {category: stats.tokens_per_step for category, stats in by_category.items()}
+    return {
+        "tokens_per_second": sum(len(result.token_ids) for result in run.results) / run.seconds,
+        "first_token_ms": 1000 * fmean(run.first_token_times),
+        "tokens_per_step": fmean(per_step.values()),
+        "tokens_per_step_by_category": per_step,
+        "acceptance_by_position": GenerationStats.total(
+            by_category.values()
+        ).acceptance_by_position,
+    }
+
+
+def _partings(plain: LLM, expected: _Run, run: _Run) -> list[dict[str, Any]]:
+    """Where outputs first differ, with the gap between the two tokens' logits at that point."""
+    partings = []
+    probe = SamplingParams(temperature=0, max_tokens=1, logprobs=0)
+    for index, (theirs, ours) in enumerate(zip(expected.results, run.results, strict=True)):
+        pairs = enumerate(zip(theirs.token_ids, ours.token_ids, strict=False))
+        if parting := next(((at, pair) for at, pair in pairs if pair[0] != pair[1]), None):
+            position, tokens = parting
+            # Log-probabilities are of the raw logits, so a bias can force the token to report on.
+            forcing = [probe.model_copy(update={"logit_bias": {token: 1e9}}) for token in tokens]
+            prefix = theirs.prompt_token_ids + theirs.token_ids[:position]
+            first, second = (
+                (result.logprobs or [])[0].logprob
+                for result in plain.generate([prefix] * 2, forcing)
+            )
+            partings.append({"prompt": index, "token": position, "margin": abs(first - second)})
+    return partings

@@ -1,0 +1,128 @@
+"""How deep to draft and how many drafts to verify, for the most tokens per second."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from forerun.config import DecodingConfig
+from forerun.host.acceptance import AcceptanceModel
+from forerun.host.protocols import WorkerNeeds
+from forerun.host.step import Phase, SpecMetadata, WorkerOutput
+
+StepCost = Callable[[int, int, int], float]
+"""The time of a step, in any unit, from its requests, its verified drafts and its draft depth.
+With neither drafts nor depth, it is that of plain decoding."""
+
+# Drafting stays at full depth until this many requests' drafts have been seen.
+MIN_SAMPLES = 16
+REPLAN_STEPS = 16
+# At a lesser depth, this share of the time goes on finding out whether more would now pay.
+PROBE_SHARE = 0.005
+PROBE_DRAFTS = 4
+
+
+class DraftPlan(NamedTuple):
+    """`plan_step`'s arguments of the same names."""
+
+    draft_len: int
+    draft_budget: int | None
+
+
+class DraftScheduler:
+    """Call `plan` before each step, and `observe` after it.
+
+    A budget comes only from drafts that have been judged already. One that looked at the waiting
+    drafts would depend on the tokens that it admits, and so bias rejection sampling.
+
+    Args:
+        cost: Needed if `is_adaptive(config, needs)`.
+    """
+
+    def __init__(
+        self, config: DecodingConfig, needs: WorkerNeeds, cost: StepCost | None = None
+    ) -> None:
+        if cost is None and self.is_adaptive(config, needs):
+            raise ValueError("adaptive_draft_len needs a step cost")
+        self._cost = cost if self.is_adaptive(config, needs) else None
+        self._max_depth = needs.max_depth
+        self._schedule = config.draft_len_schedule
+        if config.max_concurrency is not None:
+            self._schedule = {config.max_concurrency: needs.max_depth}
+        self._model = AcceptanceModel(needs)
+        self._best_plans: dict[int, DraftPlan] = {}
+        self._steps_observed = 0
+        # The last step's drafts, if it drafted at full depth: rows by slot, survival, parents.
+        self._unjudged: tuple[dict[int, int], Tensor, Tensor] | None = None
+        self._probe_credit = 0.0
+
+    @staticmethod
+    def is_adaptive(config: DecodingConfig, needs: WorkerNeeds) -> bool:
+        is_manual = config.draft_len_schedule is not None or config.max_concurrency is not None
+        return config.adaptive_draft_len and needs.max_depth > 0 and not is_manual
+
+    def plan(self, batch: int) -> DraftPlan:
+        """The plan for a step of that many requests."""
+        if self._schedule is not None:
+            sizes = [size for size in self._schedule if size >= batch]
+            depth = self._schedule[min(sizes)] if sizes else 0
+            return DraftPlan(depth, None if depth else 0)
+        if self._cost is None:
+            return DraftPlan(self._max_depth, None)
+        if not self._model.num_samples:
+            return DraftPlan(self._max_depth, max(batch, PROBE_DRAFTS))
+
+        if batch not in self._best_plans:
+            self._best_plans[batch] = self._search(batch, self._cost)
+        depth, budget = self._best_plans[batch]
+        assert budget is not None
+        usual = self._cost(batch, budget, depth)
+        self._probe_credit += PROBE_SHARE * usual
+        probe = self._cost(batch, max(budget, PROBE_DRAFTS), self._max_depth) - usual
+        if self._probe_credit >= probe or self._model.num_samples < MIN_SAMPLES:
+            self._probe_credit, depth = 0.0, self._max_depth
+        # Drafts that were paid for are put to some test, or a poor verdict would stand for ever.
+        return DraftPlan(depth, max(budget, PROBE_DRAFTS if self._unjudged else 0))
+
+    def observe(self, step: SpecMetadata, output: WorkerOutput) -> None:
+        """Learns from a finished step. This reads from the device."""
+        if self._cost is None or step.defers:
+            return
+        if width := step.drafts.tokens.shape[1]:
+            accepted = (output.path.cpu()[:, 1:, None] == torch.arange(1, width + 1)).any(1)
+            self._model.add_outcomes(step.drafts.survival.cpu(), accepted)
+        if self._unjudged is not None:
+            rows, survival, parents = self._unjudged
+            judged = [rows[work.slot] for work in step.work if work.slot in rows]
+            self._model.add_drafts(survival[judged], parents[judged])
+        self._unjudged = None
+        rows = {work.slot: i for i, work in enumerate(step.work) if work.phase >= Phase.LAST_CHUNK}
+        if step.draft_len == self._max_depth and rows:
+            drafts = output.next_drafts
+            self._unjudged = rows, drafts.survival.cpu(), drafts.parents.cpu()
+
+        self._steps_observed += 1
+        count = self._steps_observed
+        # Often at first, and after each probe from plain decoding, whose steps aren't counted.
+        is_idle = any(plan.draft_len == 0 for plan in self._best_plans.values())
+        if count % REPLAN_STEPS == 0 or count < REPLAN_STEPS or (is_idle and width):
+            self._best_plans.clear()
+
+    def _search(self, batch: int, cost: StepCost) -> DraftPlan:
+        verified, accepted = self._model.forecast(batch)
+        budgets = _candidate_budgets(verified.shape[1], batch)
+        columns = [budget - 1 for budget in budgets]
+        best, best_rate = DraftPlan(0, 0), batch / cost(batch, 0, 0)
+        forecasts = zip(verified[:, columns].tolist(), accepted[:, columns].tolist(), strict=True)
+        for depth, forecast in enumerate(forecasts, 1):
+            for budget, drafts, gain in zip(budgets, *forecast, strict=True):
+                if (rate := (batch + gain) / cost(batch, round(drafts), depth)) > best_rate:
+                    best, best_rate = DraftPlan(depth, budget), rate
+        return best
+
+
+def _candidate_budgets(most: int, batch: int) -> list[int]:
+    """Budgets that fill a step to a round number of rows, which is where kernels are fastest."""
+    rows = {factor << shift for factor in (4, 5, 6, 7) for shift in range(most.bit_length() + 12)}
+    return sorted({n - batch for n in rows | {2, 3} if 0 < n - batch < most} | {most})
