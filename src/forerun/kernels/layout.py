@@ -14,6 +14,7 @@ class TreeMask:
     Attributes:
         starts: [B], the first cell that holds a tree node. Cell i below it holds position i.
         ancestors: [T, W] bool, whether a row descends from (or is) the node in cell `start + w`.
+            No cell outside those W is hidden.
     """
 
     starts: Tensor
@@ -43,6 +44,22 @@ class RowLayout:
     num_rows: int
     tree: TreeMask | None = None
 
+    def __post_init__(self) -> None:
+        batch = len(self.row_limits)
+        shapes = (self.slots.shape, self.starts.shape, self.offsets.shape)
+        if shapes != ((batch,), (batch,), (batch + 1,)):
+            raise ValueError(f"slots, starts and offsets of {batch} requests can't be {shapes}")
+        if self.tree is None:
+            return
+        starts, ancestors = self.tree.starts, self.tree.ancestors
+        if starts.shape != (batch,) or ancestors.shape[:-1] != (self.num_rows,):
+            raise ValueError(
+                f"a tree over {batch} requests and {self.num_rows} rows can't have "
+                f"starts {list(starts.shape)} and ancestors {list(ancestors.shape)}"
+            )
+        if ancestors.dtype != torch.bool:
+            raise TypeError(f"a tree's ancestors must be torch.bool, got {ancestors.dtype}")
+
     @classmethod
     def uniform(
         cls, slots: Tensor, starts: Tensor, rows_each: int, tree: TreeMask | None = None
@@ -70,7 +87,7 @@ class RowLayout:
     @cached_property
     def requests(self) -> Tensor:
         """[T], each row's index in the batch. Padding rows count as the last request's last."""
-        return torch.searchsorted(self.offsets[1:-1], self._rows, right=True)
+        return torch.searchsorted(self.offsets[1:-1].contiguous(), self._rows, right=True)
 
     @cached_property
     def ranks(self) -> Tensor:
@@ -109,9 +126,11 @@ class RowLayout:
 
         nodes = cells - self.tree.starts[requests][..., None]
         ancestors = self.tree.ancestors[rows]
-        visible &= (nodes < 0) | ancestors.gather(-1, nodes.clamp(0, ancestors.shape[-1] - 1))
+        columns = nodes.clamp(0, ancestors.shape[-1] - 1)
+        visible &= (nodes != columns) | ancestors.gather(-1, columns)
         if window is None:
             return visible
         # What a row sees is one unbroken sequence, so counting along it gives the positions.
         positions = visible.cumsum(-1)
-        return visible & (positions[..., -1:] - positions < window)
+        own_positions = (visible & (cells <= own_cells)).sum(-1, keepdim=True)
+        return visible & (own_positions - positions < window)

@@ -26,10 +26,18 @@ class AttentionKind:
     softcap: float | None = None
     causal: bool = True
 
+    def __post_init__(self) -> None:
+        if self.window is not None and self.window < 1:
+            raise ValueError(f"window must be at least 1, got {self.window}")
+        if self.softcap is not None and not self.softcap > 0:
+            raise ValueError(f"softcap must be above 0, got {self.softcap}")
+
 
 @dataclass(frozen=True, eq=False)
 class PagedPlan:
     """A row layout, placed in a pool of pages.
+
+    A plan serves one pass, as it keeps what it derives. A CUDA graph must capture its making too.
 
     Attributes:
         page_table: [slots, max pages], the pool pages that hold each slot's cells, in order.
@@ -43,9 +51,16 @@ class PagedPlan:
     cell_limits: tuple[int, ...]
     shared: dict[Any, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        table, batch = self.page_table, len(self.layout.row_limits)
+        if table.ndim != 2 or not table[:1].is_contiguous():
+            raise ValueError("page_table must be a matrix with contiguous rows")
+        if len(self.cell_limits) != batch:
+            raise ValueError(f"got {len(self.cell_limits)} cell limits for {batch} requests")
+
     def pool_cells(self, slots: Tensor, cells: Tensor) -> Tensor:
         """Where the given cells of the given slots lie in the pool. The arguments broadcast."""
-        pages = self.page_table[slots, cells // self.page_size]
+        pages = self.page_table[slots, cells // self.page_size].long()
         return pages * self.page_size + cells % self.page_size
 
     @cached_property

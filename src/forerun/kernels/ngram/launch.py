@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from forerun.kernels import backend
 from forerun.kernels.ngram import torch_backend
 
 
@@ -22,4 +23,18 @@ def ngram_lookup(
         matched: [B, S] int64, how many tokens match; from 0 to n.
         successors: [B, S] int64, the index of the token after the match; 0 if there is none.
     """
-    return torch_backend.ngram_lookup(history, slots, lengths, suffixes)
+    if history.ndim != 2 or suffixes.ndim != 3:
+        raise ValueError(
+            "history and suffixes must have 2 and 3 dimensions, "
+            f"got {list(history.shape)} and {list(suffixes.shape)}"
+        )
+    if not slots.shape == lengths.shape == suffixes.shape[:1]:
+        raise ValueError(
+            f"slots and lengths must have shape [{len(suffixes)}], "
+            f"got {list(slots.shape)} and {list(lengths.shape)}"
+        )
+    if not backend.uses_triton(history):
+        return torch_backend.ngram_lookup(history, slots, lengths, suffixes)
+    from forerun.kernels.ngram import triton_backend
+
+    return triton_backend.ngram_lookup(history, slots, lengths, suffixes)

@@ -10,8 +10,9 @@ def ngram_lookup(
 ) -> tuple[Tensor, Tensor]:
     width, size = history.shape[1], suffixes.shape[2]
     # before[b, i, j] is the token that lies i + 1 places before index j.
-    before = F.pad(history[slots], (size, 0), value=-2).unfold(1, width, 1)[:, :size].flip(1)
-    equal = before[:, None] == suffixes.flip(2)[..., None]
+    before = F.pad(history[slots], (size, 0), value=-1).unfold(1, width, 1)[:, :size].flip(1)
+    # A suffix's -1 must not match a history's.
+    equal = before[:, None] == suffixes.masked_fill(suffixes < 0, -2).flip(2)[..., None]
     matched = equal.cumprod(2, dtype=torch.uint8).sum(2)
     indices = torch.arange(width, device=history.device)
     best = ((matched * width + indices) * (indices < lengths[:, None, None])).amax(-1)

@@ -1,7 +1,11 @@
 """Launchers of the tree kernels."""
 
+from types import ModuleType
+
+import torch
 from torch import Tensor
 
+from forerun.kernels import backend
 from forerun.kernels.tree import torch_backend
 
 
@@ -11,13 +15,18 @@ def top_tokens(logits: Tensor, temperatures: Tensor, count: int) -> tuple[Tensor
     Args:
         logits: [R, V], raw. A NaN or infinite logit has probability 0.
         temperatures: [R] float32, above 0.
-        count: At most V.
+        count: From 1 to V.
 
     Returns:
         tokens: [R, count] int64, distinct within a row.
         probabilities: [R, count] float32, the softmax at the row's temperature. Always finite.
     """
-    return torch_backend.top_tokens(logits, temperatures, count)
+    _check_choice("logits", logits, count)
+    if temperatures.shape != logits.shape[:1]:
+        raise ValueError(f"got temperatures {list(temperatures.shape)} for {len(logits)} rows")
+    if temperatures.dtype != torch.float32:
+        raise TypeError(f"temperatures must be torch.float32, got {temperatures.dtype}")
+    return _back_end(logits).top_tokens(logits, temperatures, count)
 
 
 def best_nodes(scores: Tensor, count: int) -> Tensor:
@@ -25,12 +34,15 @@ def best_nodes(scores: Tensor, count: int) -> Tensor:
 
     Args:
         scores: [B, C] float32, with no NaN.
-        count: At most C.
+        count: From 1 to C.
 
     Returns:
         [B, count] int64.
     """
-    return torch_backend.best_nodes(scores, count)
+    _check_choice("scores", scores, count)
+    if scores.dtype != torch.float32:
+        raise TypeError(f"scores must be torch.float32, got {scores.dtype}")
+    return _back_end(scores).best_nodes(scores, count)
 
 
 def tree_ancestors(parents: Tensor, max_depth: int) -> Tensor:
@@ -43,4 +55,23 @@ def tree_ancestors(parents: Tensor, max_depth: int) -> Tensor:
     Returns:
         [B, N, N] bool, true at [b, i, j] if j is i or an ancestor of i.
     """
-    return torch_backend.tree_ancestors(parents, max_depth)
+    if parents.ndim != 2:
+        raise ValueError(f"parents must have 2 dimensions, got {list(parents.shape)}")
+    if max_depth < 0:
+        raise ValueError(f"max_depth must be at least 0, got {max_depth}")
+    return _back_end(parents).tree_ancestors(parents, max_depth)
+
+
+def _check_choice(name: str, candidates: Tensor, count: int) -> None:
+    if candidates.ndim != 2:
+        raise ValueError(f"{name} must have 2 dimensions, got {list(candidates.shape)}")
+    if not 1 <= count <= candidates.shape[1]:
+        raise ValueError(f"count must be from 1 to {candidates.shape[1]}, got {count}")
+
+
+def _back_end(tensor: Tensor) -> ModuleType:
+    if not backend.uses_triton(tensor):
+        return torch_backend
+    from forerun.kernels.tree import triton_backend
+
+    return triton_backend

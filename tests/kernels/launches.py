@@ -1,0 +1,47 @@
+"""What any launcher owes a captured step: no read-back, no recompiling, and a right replay."""
+
+import contextlib
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.kernels import sm90
+
+_ALLOCATORS = (torch.ops.aten.new_empty.default, torch.ops.aten.empty_like.default)
+
+
+class _Guard(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator in (torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default):
+            assert not any(index is not None and index.dtype == torch.bool for index in args[1])
+        else:
+            forbidden = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+            assert not forbidden & set(operator.tags), f"{operator} waits for the device"
+        result = operator(*args, **(kwargs or {}))
+        if operator in _ALLOCATORS:
+            result.fill_(torch.nan if result.is_floating_point() else 77)
+        return result
+
+
+@contextlib.contextmanager
+def guarded():
+    """Fails on any read-back, and fills new tensors with junk so that an unwritten part shows."""
+    refuse = mock.patch.object(torch.Tensor, "tolist", side_effect=AssertionError("tolist"))
+    with refuse, _Guard():
+        yield
+
+
+def count_variants(case, *argument_lists):
+    """How many different kernels `case` compiles, when called with each list of arguments."""
+    launches = [sm90.check(case, *arguments) for arguments in argument_lists]
+    return len({launch.ptx for each in launches for launch in each})
+
+
+def capture(function):
+    """Returns a CUDA graph of `function()`, and the result that each replay overwrites."""
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = function()
+    return graph, result
