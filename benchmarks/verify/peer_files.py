@@ -1,8 +1,8 @@
 """Fetches the peers' kernels into `.peers/`, unmodified, and makes them importable.
 
 Their wheels are hundreds of megabytes, and importing one starts a whole engine. So we keep the
-few files that verify, leave out the packages' heavy `__init__.py` files, and stand in for the handful of
-platform modules that those files import.
+few files that verify, leave out the packages' heavy `__init__.py` files, and stand in for the
+handful of platform modules that the rest import.
 """
 
 import contextlib

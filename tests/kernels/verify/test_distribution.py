@@ -57,6 +57,7 @@ def test_whole_sequences(native_device, method):
 
 
 def replace_from_p(monkeypatch):
+    # q has three rows and p four.
     row = ratio._row
     monkeypatch.setattr(ratio, "_row", lambda rows, index: row(rows, index) * (rows.shape[1] > 3))
 

@@ -11,6 +11,7 @@ from forerun.config.sampling import SamplingParams
 from forerun.kernels import backend
 from forerun.kernels.verify import SamplingBatch, VerifyOutput
 from forerun.kernels.verify.torch_backend.distribution import Options, weigh
+from forerun.kernels.verify.torch_backend.truncation import best_logits
 from tests.kernels.verify import oracle
 from tests.kernels.verify.support import emitted, run
 
@@ -64,6 +65,12 @@ def test_cut_off_is_exact(device, kind, dtype):
         np.testing.assert_array_equal(kept, p > 0)
     out = run(device, row.expand(len(params), 1, -1), [[]] * len(params), batch)
     assert emitted(out) == [[oracle.draw(p, r, 0)] for p, r in zip(expected, params, strict=True)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_best_logits_finds_the_leaders_from_a_few_groups(kind):
+    rows = make_row(kind).bfloat16().float()[None]
+    assert torch.equal(best_logits(rows, 50), rows.sort(descending=True).values[:, :50])
 
 
 def survivors(row, batch):

@@ -62,6 +62,8 @@ class _Needs(NamedTuple):
     num_logprobs: int = 0
     num_biased: int = 0
     vocab_size: int = 0
+    top_k: int = 0
+    top_p_alone: bool = False
 
 
 class _Slot(NamedTuple):
@@ -183,6 +185,8 @@ class SamplingBatch:
             self.features |= needs.features
         self.num_logprobs = max(needs.num_logprobs for needs in live)
         self.max_biased = max(needs.num_biased for needs in live)
+        self.max_top_k = max(needs.top_k for needs in live)
+        self.has_top_p_alone = any(needs.top_p_alone for needs in live)
         self.min_vocab_size = max(needs.vocab_size for needs in live)
         if Feature.BIAS in self.features and self.biases is None:
             shape = (self.num_slots, MAX_BIASED_TOKENS, 3)
@@ -217,7 +221,14 @@ def _encode(params: SamplingParams, prompt_len: int, eos_token_ids: tuple[int, .
         (Feature.LOGPROBS, params.logprobs is not None),
     )
     features = sum(feature for feature, is_used in used if is_used)
-    needs = _Needs(features, params.logprobs or 0, len(biases), max(logit_bias, default=-1) + 1)
+    needs = _Needs(
+        features,
+        num_logprobs=params.logprobs or 0,
+        num_biased=len(biases),
+        vocab_size=max(logit_bias, default=-1) + 1,
+        top_k=top_k,
+        top_p_alone=top_p < 1 and not top_k,
+    )
     key = seed_key(secrets.randbits(64) if params.seed is None else params.seed)
     return _Slot(
         [temperature, top_p, min_p, *penalties],

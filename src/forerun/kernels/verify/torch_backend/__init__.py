@@ -8,7 +8,7 @@ from forerun.kernels.verify.noise import BLOCK
 from forerun.kernels.verify.torch_backend import noise
 from forerun.kernels.verify.torch_backend.distribution import Options, argmax, draft_rows, draw
 from forerun.kernels.verify.torch_backend.logprobs import write_logprobs
-from forerun.kernels.verify.torch_backend.match import verify_by_matching
+from forerun.kernels.verify.torch_backend.match import match_chains, match_trees
 from forerun.kernels.verify.torch_backend.ratio import verify_by_ratios
 from forerun.kernels.verify.torch_backend.requests import Requests
 from forerun.kernels.verify.types import DraftVocab, Problem, VerifyOutput
@@ -17,20 +17,23 @@ from forerun.kernels.verify.types import DraftVocab, Problem, VerifyOutput
 CHUNK_LOGITS = 2**20
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def verify(problem: Problem, out: VerifyOutput) -> None:
     """Fills `out`."""
-    by_ratios = problem.draft_logits is not None
-    rows_at_once = problem.max_depth + 1 if by_ratios else 1
+    rule, rows_at_once = match_chains, problem.max_depth + 1
+    if problem.draft_logits is not None:
+        rule = verify_by_ratios
+    elif problem.parents is not None or problem.relaxed is not None:
+        rule, rows_at_once = match_trees, 1
     for chunk in _chunks(len(out.lengths), problem.target_logits.shape[-1], rows_at_once):
         requests = Requests(problem, chunk)
-        step = verify_by_ratios(requests) if by_ratios else verify_by_matching(requests)
+        step = rule(requests)
         step.write(out, chunk)
         if out.logprobs is not None:
             write_logprobs(requests, step, out, chunk)
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def sample_drafts(
     logits: Tensor,
     params: SamplingBatch,
@@ -41,18 +44,18 @@ def sample_drafts(
     out: Tensor,
 ) -> None:
     """Fills `out`, [B], with one draw from each row of `logits`, [B, Vd]."""
-    if Feature.SAMPLING not in params.features and vocab is not None:
-        # The ids ascend, so an argmax needs no detour through the target's vocabulary.
-        columns, bad = argmax(logits[:, : len(vocab.target_ids)])
-        out.copy_(vocab.target_ids[columns].masked_fill_(bad, 0))
-        return
     vocab_size = logits.shape[1] if vocab is None else vocab.vocab_size
     for chunk in _chunks(len(logits), vocab_size, 1):
-        options = clocks = None
         if Feature.SAMPLING in params.features:
             options = Options.of(params, chunk if slots is None else slots[chunk])
-            clocks = noise.clocks(options.key, positions[chunk, None], stream, vocab_size)[:, 0]
-        tokens, bad = draw(draft_rows(logits[chunk], vocab), options, clocks)
+            clocks = noise.clocks(options.key, positions[chunk, None], stream, vocab_size)
+            tokens, bad = draw(draft_rows(logits[chunk], vocab), options, clocks[:, 0])
+        elif vocab is None:
+            tokens, bad = argmax(logits[chunk])
+        else:
+            # The ids ascend, so an argmax needs no detour through the target's vocabulary.
+            columns, bad = argmax(logits[chunk, : len(vocab.target_ids)])
+            tokens = vocab.target_ids[columns]
         out[chunk] = tokens.masked_fill_(bad, 0)
 
 

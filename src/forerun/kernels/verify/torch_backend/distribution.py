@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn.functional import pad
 
 from forerun.kernels.verify.batch import Feature, FloatField, IntField, SamplingBatch
 from forerun.kernels.verify.noise import BLOCK
-from forerun.kernels.verify.torch_backend.truncation import last_rank_kept, ranks
+from forerun.kernels.verify.torch_backend.truncation import best_logits, cut_by_mass
 from forerun.kernels.verify.types import DraftVocab
 
 LOG2_E = math.log2(math.e)
@@ -20,29 +21,36 @@ LOG2_E = math.log2(math.e)
 class Options:
     """The sampling options of R rows. Each field reads as [R, 1]."""
 
-    features: Feature
+    params: SamplingBatch
     floats: Tensor
     ints: Tensor
 
     @classmethod
     def of(cls, params: SamplingBatch, slots: Tensor | slice) -> Self:
-        return cls(params.features, params.floats[:, slots, None], params.ints[:, slots, None])
+        return cls(params, params.floats[:, slots, None], params.ints[:, slots, None])
 
     def repeated(self, times: int) -> "Options":
-        """The options for `times` consecutive rows of each request."""
+        """The options for `times` consecutive rows of each request. One request's broadcast."""
+        if self.floats.shape[1] == 1:
+            return self
         floats, ints = (table.expand(-1, -1, times) for table in (self.floats, self.ints))
-        return Options(self.features, floats.flatten(1)[..., None], ints.flatten(1)[..., None])
+        return Options(self.params, floats.flatten(1)[..., None], ints.flatten(1)[..., None])
 
     def __getitem__(self, field: FloatField | IntField) -> Tensor:
         return (self.floats if isinstance(field, FloatField) else self.ints)[field.value]
 
-    @property
+    @cached_property
     def key(self) -> Tensor:
         return self[IntField.KEY]
 
-    @property
+    @cached_property
     def greedy(self) -> Tensor:
         return self[FloatField.TEMPERATURE] == 0
+
+    @cached_property
+    def scale(self) -> Tensor:
+        """log2(e) / temperature. A greedy row's is so large that only its best tokens weigh."""
+        return (LOG2_E / self[FloatField.TEMPERATURE]).clamp_(max=torch.finfo(torch.float32).max)
 
 
 def draft_rows(logits: Tensor, vocab: DraftVocab | None) -> Tensor:
@@ -61,28 +69,42 @@ def weigh(logits: Tensor, options: Options) -> tuple[Tensor, Tensor]:
         Weights, [R, V] float32, of which the best is 1; a greedy row's are 0 but for ties with
         its best. And which rows are bad, [R]; their weights mean nothing.
     """
+    params = options.params
     if logits.dtype == torch.float64:
         logits = logits.float()
-    weights = logits.to(torch.float32, copy=True)
-    best = weights.amax(1, keepdim=True)
-    scale = (LOG2_E / options[FloatField.TEMPERATURE]).clamp_(max=torch.finfo(torch.float32).max)
-    weights.sub_(best).mul_(scale).exp2_()
+    values = logits.to(torch.float32, copy=True)
+    best = values.amax(1, keepdim=True)
+    by_rank = params.max_top_k > 0
+    weights = (values - best if by_rank else values.sub_(best)).mul_(options.scale).exp2_()
 
-    if options.features & (Feature.TOP_K | Feature.TOP_P):
-        rank, width = ranks(logits)
-        if Feature.TOP_K in options.features:
-            top_k = options[IntField.TOP_K].double()
-            ones = top_k.new_ones(()).expand(rank.shape)
-            goal = top_k.masked_fill_(top_k == 0, math.inf)
-            weights.mul_(rank <= last_rank_kept(rank, width, ones, goal))
-        if Feature.TOP_P in options.features:
-            top_p, mass = options[FloatField.TOP_P], weights.double().nan_to_num_(0)
-            goal = (top_p * mass.sum(1, keepdim=True)).clamp_(min=1)
-            last = last_rank_kept(rank, width, mass, goal)
-            weights.mul_(rank <= last.masked_fill_(top_p >= 1, 2**width))
-    if Feature.MIN_P in options.features:
-        weights.mul_(weights >= options[FloatField.MIN_P])
+    if by_rank:
+        _keep_top_k_then_top_p(weights, values, best, options)
+    if params.has_top_p_alone:
+        top_p = options[FloatField.TOP_P]
+        alone = (top_p < 1) & (options[IntField.TOP_K] == 0)
+        _keep_from(cut_by_mass(logits, weights, top_p).where(alone, -math.inf), logits, weights)
+    if Feature.MIN_P in params.features:
+        _keep_from(options[FloatField.MIN_P], weights, weights)
     return weights, _not_finite(best[:, 0])
+
+
+def _keep_top_k_then_top_p(weights: Tensor, logits: Tensor, best: Tensor, options: Options) -> None:
+    top_k, top_p = options[IntField.TOP_K], options[FloatField.TOP_P]
+    leaders = best_logits(logits, options.params.max_top_k)
+    last = (top_k.clamp(1, leaders.shape[1]) - 1).expand(len(logits), 1)
+    _keep_from(leaders.gather(1, last).where(top_k > 0, -math.inf), logits, weights)
+    if Feature.TOP_P in options.params.features:
+        # Ties with the k-th logit count in the total, though they may not be among the leaders.
+        goal = top_p * weights.sum(1, keepdim=True)
+        running = (leaders - best).mul_(options.scale).exp2_().cumsum_(1)
+        last = torch.minimum(last, (running < goal).sum(1, keepdim=True))
+        applies = (top_k > 0) & (top_p < 1)
+        _keep_from(leaders.gather(1, last).where(applies, -math.inf), logits, weights)
+
+
+def _keep_from(cut: Tensor, values: Tensor, weights: Tensor) -> None:
+    # Comparing in place gives floats, and is several times quicker than going through bools.
+    weights.mul_(values.to(torch.float32, copy=True).ge_(cut))
 
 
 def race(weights: Tensor, clocks: Tensor, greedy: Tensor) -> Tensor:
@@ -97,15 +119,10 @@ def race(weights: Tensor, clocks: Tensor, greedy: Tensor) -> Tensor:
     return lane.add_(block, alpha=BLOCK)
 
 
-def draw(logits: Tensor, options: Options | None, clocks: Tensor | None) -> tuple[Tensor, Tensor]:
-    """One token, [R], from each row of `logits` [R, V], and which rows are bad, [R].
-
-    Without `clocks`, every row is greedy.
-    """
-    if options is not None and clocks is not None:
-        weights, bad = weigh(logits, options)
-        return race(weights, clocks, options.greedy), bad
-    return argmax(logits)
+def draw(logits: Tensor, options: Options, clocks: Tensor) -> tuple[Tensor, Tensor]:
+    """One token, [R], from each row of `logits` [R, V], and which rows are bad, [R]."""
+    weights, bad = weigh(logits, options)
+    return race(weights, clocks, options.greedy), bad
 
 
 def argmax(logits: Tensor) -> tuple[Tensor, Tensor]:

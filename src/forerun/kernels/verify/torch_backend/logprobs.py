@@ -30,9 +30,7 @@ def write_logprobs(requests: Requests, step: Step, out: VerifyOutput, chunk: sli
         out.logprobs[chunk, depth] = own.where(emits, 0)[:, 0]
         if count:
             # The id in the low bits gives a tie to the lower id.
-            order = torch.add(
-                requests.arange(0, requests.vocab_size), ranks(logits)[0], alpha=2**31
-            )
+            order = torch.add(requests.arange(0, requests.vocab_size), ranks(logits), alpha=2**31)
             best = order.topk(count, largest=False).indices
             values = logprobs.gather(1, best).where(emits, -math.inf)
             out.top_logprobs[chunk, depth, :count] = values

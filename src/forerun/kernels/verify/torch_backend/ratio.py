@@ -15,10 +15,9 @@ def verify_by_ratios(requests: Requests) -> Step:
     problem, options = requests.problem, requests.options
     assert problem.draft_logits is not None
     batch, depth, vocab_size = len(requests.drafts), problem.max_depth, requests.vocab_size
-    drafts, levels = requests.drafts[:, :depth], requests.arange(0, depth + 1)
+    drafts, levels = requests.drafts[:, :depth], requests.levels
 
-    logits = requests.edited_logits(levels.expand(batch, -1), levels, list(drafts.split(1, 1)))
-    p, bad = _by_request(*weigh(logits, options.repeated(depth + 1)), batch)
+    p, bad = _by_request(*weigh(requests.edited_chains(), options.repeated(depth + 1)), batch)
     draft_logits = problem.draft_logits[requests.chunk, :depth].flatten(0, 1)
     draft_logits = draft_rows(draft_logits, problem.draft_vocab)
     q, bad_q = _by_request(*weigh(draft_logits, options.repeated(depth)), batch)
@@ -31,10 +30,10 @@ def verify_by_ratios(requests: Requests) -> Step:
 
     # A chain ends at a draft that q could not have given. Its last row then draws from p.
     greedy = options.greedy
-    in_range = (drafts >= 0) & (drafts < vocab_size)
+    in_range = requests.in_vocabulary(drafts)
     drawn = torch.where(greedy, in_range, ~bad_q & (q_draft > 0))
     length = _leading(drawn & ~bad[:, :depth])
-    is_best = argmax(p[:, :depth].flatten(0, 1))[0].view(batch, depth) == drafts
+    is_best = argmax(p.flatten(0, 1))[0].view(batch, -1)[:, :depth] == drafts
     ratios = torch.where(greedy, is_best, p_draft / q_draft).where(levels[:-1] < length, 0)
     uniforms = noise.uniforms(options.key, requests.positions, Stream.ACCEPT, depth)[:, 0]
 
@@ -56,7 +55,7 @@ def verify_by_ratios(requests: Requests) -> Step:
     # Rounding can refuse a draft although q covers p. Nothing is left then, and p stands in.
     refused = pad(drawn, (0, 1)).gather(1, count) & ~greedy & (residual.sum(1, keepdim=True) > 0)
     clocks = noise.clocks(options.key, requests.positions + count, Stream.TARGET, vocab_size)
-    last = race(residual.where(refused, weights), clocks[:, 0], greedy)
+    last = race(torch.where(refused, residual, weights), clocks[:, 0], greedy)
 
     error = bad.gather(1, count)
     tokens = pad(drafts, (0, 1)).scatter_(1, count, last[:, None].masked_fill_(error, 0))

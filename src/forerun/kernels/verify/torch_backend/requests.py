@@ -49,6 +49,7 @@ class Requests:
     Attributes:
         positions: [B, 1].
         drafts: [B, N] int64, with -1 for those that have no row.
+        levels: 0..max_depth.
         unusable: [B] bool: the request's offsets give it no root. None without offsets.
     """
 
@@ -60,6 +61,7 @@ class Requests:
         self.device = problem.params.device
         self.positions = problem.positions[chunk, None]
         self.drafts = problem.draft_tokens[chunk].long()
+        self.levels = self.arange(0, problem.max_depth + 1)
         self.unusable: Tensor | None = None
         if problem.offsets is not None:
             num_rows = len(problem.target_logits)
@@ -71,6 +73,9 @@ class Requests:
 
     def arange(self, start: int, end: int) -> Tensor:
         return torch.arange(start, end, device=self.device)
+
+    def in_vocabulary(self, tokens: Tensor) -> Tensor:
+        return (tokens >= 0) & (tokens < self.vocab_size)
 
     @cached_property
     def slots(self) -> Tensor:
@@ -95,34 +100,45 @@ class Requests:
         return int(whole) + (uniform < fraction)
 
     def rows(self, tensor: Tensor, nodes: Tensor) -> Tensor:
-        """Rows `nodes` [B, P] of the logits or the bitmask, as a new [B * P, columns] tensor."""
+        """Rows `nodes`, [B, P] or `levels`, of the logits or the bitmask: [B * P, columns]."""
         if self.problem.offsets is not None:
             rows = (self._first_row + nodes).clamp_(0, len(tensor) - 1)
             return tensor.index_select(0, rows.flatten())
-        # One flat index copies whole rows, where a pair of indices would copy element by element.
         tensor = tensor[self.chunk]
+        if nodes is self.levels:
+            return tensor[:, : len(nodes)].flatten(0, 1)
+        if len(tensor) > 1 and tensor.stride(0) != tensor.shape[1] * tensor.stride(1):
+            return tensor[self.arange(0, len(tensor))[:, None], nodes].flatten(0, 1)
+        # One flat index copies whole rows, where a pair copies element by element.
         first_row = self.arange(0, len(tensor))[:, None] * tensor.shape[1]
         return tensor.flatten(0, 1).index_select(0, (first_row + nodes).flatten())
+
+    def edited_chains(self) -> Tensor:
+        """Every row of each chain, after bias, masks and penalties: [B * levels, V]."""
+        counts_drafts = Feature.PENALTIES in self.features and self.problem.max_depth
+        path = [self.drafts[:, : self.problem.max_depth]] if counts_drafts else []
+        return self.edited_logits(self.levels, self.levels, path)
 
     def edited_logits(self, nodes: Tensor, depths: Tensor | int, path: list[Tensor]) -> Tensor:
         """The target's rows after bias, masks and penalties: [B * P, V].
 
         Args:
-            nodes: [B, P].
+            nodes: [B, P], or `levels`.
             depths: [P], or one for all: how many drafts lead to each node.
-            path: those drafts, each [B, 1]. A node counts the first `depth` of them.
+            path: those drafts, in [B, any] pieces. A node counts the first `depth` of them.
         """
         problem = self.problem
         logits = self.rows(problem.target_logits, nodes)
         if problem.bitmask is None and not self.features & (Feature.BIAS | Feature.PENALTIES):
             return logits
         # Masks are added, not assigned, so that they don't hide a NaN.
-        edited = logits.float().view(*nodes.shape, -1)
+        shape = (len(self.drafts), nodes.shape[-1], -1)
+        edited = logits.to(torch.float32, copy=True).reshape(shape)
         if problem.params.biases is not None and problem.params.max_biased:
             self._add_biases(edited, problem.params.biases, depths)
         if problem.bitmask is not None:
             words = self.rows(problem.bitmask, nodes)
-            banned = (words[..., None] >> self.arange(0, 32).int() & 1 == 0).view(*nodes.shape, -1)
+            banned = (words[..., None] >> self.arange(0, 32).int() & 1 == 0).reshape(shape)
             edited += torch.where(banned[..., : self.vocab_size], -math.inf, 0.0)
         if problem.counts is not None and Feature.PENALTIES in self.features:
             edited = self._penalise(edited, problem.counts, depths, path)
@@ -143,7 +159,7 @@ class Requests:
         counts = history[self.slots, None].repeat(1, logits.shape[1], 1)
         if path:
             tokens = torch.cat(path, 1)[:, None].expand(-1, logits.shape[1], -1)
-            on_path = self.arange(0, len(path)) < torch.as_tensor(depths).view(-1, 1)
+            on_path = self.arange(0, tokens.shape[2]) < torch.as_tensor(depths).view(-1, 1)
             increments = (on_path.int() * ONE_OUTPUT).expand_as(tokens)
             counts.scatter_add_(2, tokens.clamp(0, self.vocab_size - 1), increments)
         repetition, presence, frequency = (

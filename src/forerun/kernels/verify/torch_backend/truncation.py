@@ -1,44 +1,62 @@
-"""The top-k and top-p cut-offs, by radix selection: exact, and linear in the vocabulary."""
+"""The exact top-k and top-p cut-offs, with no sort of the vocabulary."""
+
+import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 _SIGNED = {2: torch.int16, 4: torch.int32}
+_GROUP = 32
 
 
-def ranks(logits: Tensor) -> tuple[Tensor, int]:
-    """Integers that fall as `logits` [R, V] rise, and tie where they tie; and their bit width."""
-    width = 8 * logits.element_size()
+def best_logits(logits: Tensor, count: int) -> Tensor:
+    """The `count` largest of each row of `logits` [R, V] float32, in falling order."""
+    if logits.shape[1] < 4 * _GROUP * count:
+        return logits.topk(min(count, logits.shape[1])).values
+    # They all lie in the `count` groups with the largest maxima, which are quick to find.
+    if missing := -logits.shape[1] % _GROUP:
+        logits = pad(logits, (0, missing), value=-math.inf)
+    groups = logits.view(len(logits), _GROUP, -1)
+    best_groups = groups.amax(1, keepdim=True).topk(count, sorted=False).indices
+    return groups.gather(2, best_groups.expand(-1, _GROUP, -1)).flatten(1).topk(count).values
+
+
+def ranks(logits: Tensor) -> Tensor:
+    """Integers from 0 up that fall as `logits` rise, and tie where they tie."""
     # Adding zero makes -0.0 equal 0.0 in its bits too.
     bits = (logits + 0.0).view(_SIGNED[logits.element_size()])
-    largest = 2 ** (width - 1) - 1
-    rising = bits.bitwise_xor_((bits >> width - 1).bitwise_and_(largest))
-    return rising.long().neg_().add_(largest), width
+    return _flip_negatives(bits).long().neg_().add_(torch.iinfo(bits.dtype).max)
 
 
-def last_rank_kept(rank: Tensor, width: int, amounts: Tensor, goal: Tensor) -> Tensor:
-    """The first rank at which the running sum of `amounts` reaches `goal`.
+def cut_by_mass(logits: Tensor, weights: Tensor, top_p: Tensor) -> Tensor:
+    """[R, 1]: the highest logit from which on up a row has `top_p` of its weight.
 
-    Args:
-        rank: [R, V] int64, of `width` bits.
-        amounts: [R, V] float64: ones for top-k, weights for top-p.
-        goal: [R, 1] float64, above zero. A row that never reaches it keeps all of its amount.
-
-    Returns:
-        [R, 1] int64.
+    This is radix selection: each pass settles one digit of the answer's rank.
     """
+    rank, masses = ranks(logits), weights.double().nan_to_num_(0)
+    # The best token weighs 1, and always stays.
+    goal = (top_p * masses.sum(1, keepdim=True)).clamp_(min=1)
+    width = 8 * logits.element_size()
     digit_bits = 16 if rank.shape[1] > 2**14 else 8 if rank.shape[1] > 2**5 else 4
     prefix = torch.zeros_like(rank[:, :1])
     for shift in range(width - digit_bits, -1, -digit_bits):
         digits = rank >> shift if shift else rank
-        if shift + digit_bits < width:
-            # Ranks outside the prefix land in a bin at either end, which is then dropped.
-            digits = (digits - (prefix - 1)).clamp_(0, 2**digit_bits + 1)
-            bins = amounts.new_zeros(len(rank), 2**digit_bits + 2)
-            sums = bins.scatter_add_(1, digits, amounts)[:, :-1].cumsum(1)[:, 1:]
+        if shift + digit_bits == width:
+            sums = masses.new_zeros(len(rank), 2**digit_bits).scatter_add_(1, digits, masses)
+            sums.cumsum_(1)
         else:
-            bins = amounts.new_zeros(len(rank), 2**digit_bits)
-            sums = bins.scatter_add_(1, digits, amounts).cumsum_(1)
-        digit = torch.searchsorted(sums.contiguous(), torch.minimum(goal, sums[:, -1:]))
-        prefix = prefix + digit << (digit_bits if shift else 0)
-    return prefix
+            # Ranks before the prefix go to a bin in front, and those after it to one behind.
+            digits = (digits - (prefix - 1)).clamp_(0, 2**digit_bits + 1)
+            sums = masses.new_zeros(len(rank), 2**digit_bits + 2).scatter_add_(1, digits, masses)
+            sums = sums.cumsum_(1)[:, 1:-1].contiguous()
+        prefix += torch.searchsorted(sums, torch.minimum(goal, sums[:, -1:]))
+        prefix <<= digit_bits if shift else 0
+    signed = _SIGNED[logits.element_size()]
+    return _flip_negatives((torch.iinfo(signed).max - prefix).to(signed)).view(logits.dtype).float()
+
+
+def _flip_negatives(bits: Tensor) -> Tensor:
+    """Turns a float's bits into an integer of the same order, and back."""
+    signs = bits >> 8 * bits.element_size() - 1
+    return bits.bitwise_xor_(signs.bitwise_and_(torch.iinfo(bits.dtype).max))
