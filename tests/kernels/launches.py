@@ -32,10 +32,21 @@ def guarded():
         yield
 
 
-def count_variants(case, *argument_lists):
-    """How many different kernels `case` compiles, when called with each list of arguments."""
-    launches = [sm90.check(case, *arguments) for arguments in argument_lists]
-    return len({launch.ptx for each in launches for launch in each})
+def check_compiles_once(case, first, *others):
+    """Fails if `case` needs a kernel for any other arguments that `case(*first)` didn't compile."""
+    sm90.check(_launch_each, case, first, others)
+
+
+def _launch_each(case, first, others):
+    import triton
+
+    def refuse(**details):
+        raise AssertionError(f"compiles again: {details['repr']}")
+
+    case(*first)
+    with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", refuse):
+        for arguments in others:
+            case(*arguments)
 
 
 def capture(function):

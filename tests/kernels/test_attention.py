@@ -1,4 +1,5 @@
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,7 @@ from forerun.kernels.attention import AttentionKind, PagedPlan, move_path, paged
 from forerun.kernels.attention.plan import DISCARD_CELL
 from forerun.kernels.layout import RowLayout, TreeMask
 from tests.kernels import sm90
-from tests.kernels.launches import capture, count_variants, guarded
+from tests.kernels.launches import capture, check_compiles_once, guarded
 from tests.kernels.paged import Pool, Request, random_parents
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
@@ -161,6 +162,21 @@ def test_move_path_closes_the_gaps_in_every_layer(device, cell_shape):
     torch.testing.assert_close(caches, expected, rtol=0, atol=0, equal_nan=True)
 
 
+def test_cells_beyond_two_billion_elements(device):
+    pool = Pool([Request(20, 3)], (1, 32), torch.float16, device)
+    rows, kind, path = pool.rows(1, 16), AttentionKind(0.25), torch.tensor([[0, 2]], device=device)
+    # On the CPU, the pages of memory that are never touched cost nothing.
+    far_caches = pool.caches.new_empty(1, 2**26 + pool.caches.shape[1], 1, 32)
+    far_caches[:, :16], far_caches[:, 2**26 :] = 0, pool.caches
+    far_plan = replace(pool.plan, page_table=(pool.plan.page_table + 2**22).int(), shared={})
+    results = []
+    for caches, plan in [(pool.caches, pool.plan), (far_caches, far_plan)]:
+        store_kv(rows, -rows, caches[0], plan)
+        move_path(caches, plan, path)
+        results.append(paged_attention(rows, caches[0], plan, kind))
+    assert torch.equal(*results)
+
+
 def test_arguments_that_do_not_fit_are_refused():
     pool = Pool(MIXED, (2, 32), torch.float32, "cpu")
     cache, plan, kind, rows = pool.caches[0], pool.plan, AttentionKind(1.0), pool.rows(2, 16)
@@ -214,7 +230,7 @@ def test_a_captured_pass_follows_new_lengths_and_trees():
     path = torch.tensor([[0, 2, -1], [0, 3, 4]], device="cuda")
 
     def step(caches, plan):
-        plan = replace(plan, shared={})
+        plan = replace(plan, layout=replace(plan.layout), shared={})
         store_kv(rows, -rows, caches[0], plan)
         result = paged_attention(queries, caches[0], plan, kind)
         move_path(caches, plan, path)
@@ -263,6 +279,12 @@ def test_real_models_compile_to_wide_pipelined_loads(model, rows, nodes):
     assert ("wgmma" if rows > 1 else "mma.sync") in attention.ptx
     for name in ("store_kv_kernel", "move_path_kernel"):
         assert "st.global.v4" in launches[name].ptx
+    # The interpreter shows no races, so look for the barrier between a move's loads and stores.
+    assert re.search(
+        r"ld\.global\.v4.*\bbar(rier)?\.sync.*st\.global",
+        launches["move_path_kernel"].ptx,
+        re.DOTALL,
+    )
 
 
 @pytest.mark.parametrize("model", ["smollm2-135m", "gemma2-9b"])
@@ -280,4 +302,4 @@ def test_only_small_batches_are_split():
 
 def test_batch_sizes_and_lengths_share_one_compilation():
     shapes = [(1, 32, 1024, 32), (3, 5, 16, 5), (16, 16, 16_384, 64), (129, 31, 272, 1)]
-    assert count_variants(launch_pass, *[("qwen3-8b", *shape) for shape in shapes]) == 5
+    check_compiles_once(launch_pass, *[("qwen3-8b", *shape) for shape in shapes])

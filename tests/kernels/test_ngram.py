@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from forerun.kernels.ngram import ngram_lookup
-from tests.kernels.launches import capture, count_variants, guarded
+from tests.kernels.launches import capture, check_compiles_once, guarded
 
 
 def search(tokens, suffix):
@@ -100,4 +100,4 @@ def launch_lookup(batch, width, num_suffixes, size):
 
 def test_batch_sizes_and_lengths_share_one_compilation():
     shapes = [(1, 1, 1, 1), (3, 1001, 4, 3), (16, 16_384, 16, 64), (129, 131_072, 1, 16)]
-    assert count_variants(launch_lookup, *shapes) == 2
+    check_compiles_once(launch_lookup, *shapes)

@@ -5,7 +5,7 @@ import torch
 
 from forerun.kernels.tree import best_nodes, top_tokens, tree_ancestors
 from tests.kernels import sm90
-from tests.kernels.launches import capture, count_variants, guarded
+from tests.kernels.launches import capture, check_compiles_once, guarded
 from tests.kernels.paged import random_parents
 
 
@@ -180,6 +180,5 @@ def test_top_tokens_compiles_to_wide_loads(size):
 
 
 def test_batch_and_tree_sizes_share_one_compilation():
-    shapes = [(1, 1, 1, 1), (3, 4, 100, 15), (16, 8, 512, 32), (1, 33, 32 + 63 * 32 * 33, 255)]
-    # The tournament's later rounds are a variant of their own.
-    assert count_variants(launch_level, *shapes) == 5
+    shapes = [(1, 33, 32 + 63 * 32 * 33, 255), (1, 1, 1, 1), (3, 4, 100, 15), (16, 16, 4096, 32)]
+    check_compiles_once(launch_level, *shapes)

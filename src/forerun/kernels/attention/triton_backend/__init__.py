@@ -16,7 +16,12 @@ from forerun.kernels.attention.triton_backend.config import (
     configure,
     count_splits,
 )
-from forerun.kernels.attention.triton_backend.tiles import count_tiles, placement
+from forerun.kernels.attention.triton_backend.tiles import (
+    cell_arguments,
+    count_tiles,
+    row_arguments,
+    with_strides,
+)
 from forerun.kernels.attention.triton_backend.tree_mask import WORD, pack_tree_kernel
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -30,7 +35,8 @@ def store_kv(keys: Tensor, values: Tensor, cache: Tensor, plan: PagedPlan) -> No
     width = triton.next_power_of_2(max(key_size, value_size))
     tile_size = max(1, _STORED_ELEMENTS // width)
     store_kv_kernel[count_tiles(plan.layout, kv_heads, tile_size),](
-        *placement(plan),
+        *row_arguments(plan.layout),
+        *cell_arguments(plan),
         *(keys, keys.stride(), values, values.stride(), cache),
         *(kv_heads, key_size, value_size, plan.page_size, tile_size, width),
     )
@@ -61,7 +67,8 @@ def paged_attention(queries: Tensor, cache: Tensor, plan: PagedPlan, kind: Atten
     log_totals = queries.new_empty(shape, dtype=torch.float32)
     softcap = None if kind.softcap is None else float(kind.softcap)
     paged_attention_kernel[programs, splits](
-        *placement(plan),
+        *row_arguments(plan.layout),
+        *cell_arguments(plan),
         *_tree_arguments(plan, kind.window),
         *(queries, queries.stride(), cache, out, partials, log_totals, num_rows),
         *(float(kind.scale), softcap, kind.window, int(kind.causal), plan.page_size),
@@ -91,7 +98,7 @@ def move_path(caches: Tensor, plan: PagedPlan, path: Tensor) -> None:
     cell_size = caches.shape[2] * caches.shape[3]
     width = min(_MOVED_ELEMENTS, triton.next_power_of_2(cell_size))
     move_path_kernel[len(path), len(caches), triton.cdiv(cell_size, width)](
-        *placement(plan),
+        *cell_arguments(plan),
         *(path, *path.stride(), path.shape[1], caches, caches.stride(0)),
         *(cell_size, plan.page_size, _MOVED_RANKS, width),
     )
@@ -102,16 +109,16 @@ def _tree_arguments(plan: PagedPlan, window: int | None) -> tuple[Tensor | int |
     layout, tree = plan.layout, plan.layout.tree
     if tree is None:
         return None, 0, None, 0
-    starts, key = (tree.starts, tree.starts.stride(0)), ("packed tree", window)
-    num_nodes = tree.ancestors.shape[1]
+    key, num_nodes = ("packed tree", window), tree.ancestors.shape[1]
     # The tree may begin anywhere in its first word.
     num_words = -(-(num_nodes + WORD.value - 1) // WORD.value)
     if key not in plan.shared:
         packed = tree.starts.new_empty(layout.num_rows, 1 + num_words, dtype=torch.int64)
         pack_tree_kernel[count_tiles(layout, 1, _PACKED_ROWS),](
-            *placement(plan),
-            *(*starts, tree.ancestors.view(torch.uint8), *tree.ancestors.stride(), num_nodes),
+            *row_arguments(layout),
+            *with_strides(layout.starts, tree.starts),
+            *(tree.ancestors.view(torch.uint8), *tree.ancestors.stride(), num_nodes),
             *(packed, num_words, window, _PACKED_ROWS),
         )
         plan.shared[key] = packed
-    return *starts, plan.shared[key], num_words
+    return *with_strides(tree.starts), plan.shared[key], num_words

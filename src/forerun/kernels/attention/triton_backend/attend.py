@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from forerun.kernels.attention.triton_backend.tiles import (
-    PLACEMENT,
+    CELL_NAMES,
+    ROW_NAMES,
     find_tile,
     pool_cells,
     request_cells,
@@ -20,17 +21,17 @@ _NO_TREE = tl.constexpr(2**30)
 _TREE = ("tree_starts", "tree_starts_stride", "num_words")
 
 
-@triton.jit(do_not_specialize=(*PLACEMENT, *_TREE, "total_rows", "window", "causal"))
+@triton.jit(do_not_specialize=(*ROW_NAMES, *CELL_NAMES, *_TREE, "total_rows", "window", "causal"))
 def paged_attention_kernel(
     offsets: tl.tensor,
     offsets_stride: tl.tensor,
+    batch: tl.tensor,
     slots: tl.tensor,
     slots_stride: tl.tensor,
     starts: tl.tensor,
     starts_stride: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
-    batch: tl.tensor,
     tree_starts: tl.tensor | None,
     tree_starts_stride: tl.tensor,
     packed_tree: tl.tensor | None,

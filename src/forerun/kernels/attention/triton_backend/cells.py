@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from forerun.kernels.attention.triton_backend.tiles import (
-    PLACEMENT,
+    CELL_NAMES,
+    ROW_NAMES,
     find_tile,
     pool_cells,
     request_cells,
@@ -12,17 +13,17 @@ from forerun.kernels.attention.triton_backend.tiles import (
 )
 
 
-@triton.jit(do_not_specialize=PLACEMENT)
+@triton.jit(do_not_specialize=(*ROW_NAMES, *CELL_NAMES))
 def store_kv_kernel(
     offsets: tl.tensor,
     offsets_stride: tl.tensor,
+    batch: tl.tensor,
     slots: tl.tensor,
     slots_stride: tl.tensor,
     starts: tl.tensor,
     starts_stride: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
-    batch: tl.tensor,
     keys: tl.tensor,
     key_strides: tl.tuple,
     values: tl.tensor,
@@ -59,17 +60,14 @@ def store_kv_kernel(
     tl.store(targets + KEY_SIZE, value, in_value)
 
 
-@triton.jit(do_not_specialize=(*PLACEMENT, "path", "path_stride", "rank_stride", "path_size"))
+@triton.jit(do_not_specialize=(*CELL_NAMES, "path", "path_stride", "rank_stride", "path_size"))
 def move_path_kernel(
-    offsets: tl.tensor,
-    offsets_stride: tl.tensor,
     slots: tl.tensor,
     slots_stride: tl.tensor,
     starts: tl.tensor,
     starts_stride: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
-    batch: tl.tensor,
     path: tl.tensor,
     path_stride: tl.tensor,
     rank_stride: tl.tensor,

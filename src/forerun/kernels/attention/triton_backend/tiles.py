@@ -11,28 +11,26 @@ from torch import Tensor
 from forerun.kernels.attention.plan import PagedPlan
 from forerun.kernels.layout import RowLayout
 
-# The first arguments of each kernel. They are often slices, whose alignment and strides follow the
-# batch size, so a kernel that specialised on them would keep recompiling.
-PLACEMENT = (
-    "offsets",
-    "offsets_stride",
-    "slots",
-    "slots_stride",
-    "starts",
-    "starts_stride",
-    "page_table",
-    "table_stride",
-    "batch",
-)
+# Index tensors are often slices, whose alignment and strides follow the batch size. A kernel that
+# specialised on them would keep recompiling, and Triton always specialises on a tuple's members.
+ROW_NAMES = ("offsets", "offsets_stride", "batch")
+CELL_NAMES = ("slots", "slots_stride", "starts", "starts_stride", "page_table", "table_stride")
 _SEARCH_WIDTH = tl.constexpr(128)
 
 
-def placement(plan: PagedPlan) -> list[Tensor | int]:
-    """The values of the `PLACEMENT` arguments."""
-    layout = plan.layout
-    tensors = (layout.offsets, layout.slots, layout.starts, plan.page_table)
-    pairs = [value for tensor in tensors for value in (tensor, tensor.stride(0))]
-    return [*pairs, len(layout.row_limits)]
+def with_strides(*tensors: Tensor) -> list[Tensor | int]:
+    """Each tensor, followed by its first stride."""
+    return [value for tensor in tensors for value in (tensor, tensor.stride(0))]
+
+
+def row_arguments(layout: RowLayout) -> list[Tensor | int]:
+    """The values of `ROW_NAMES`."""
+    return [*with_strides(layout.offsets), len(layout.row_limits)]
+
+
+def cell_arguments(plan: PagedPlan) -> list[Tensor | int]:
+    """The values of `CELL_NAMES`."""
+    return with_strides(plan.layout.slots, plan.layout.starts, plan.page_table)
 
 
 def count_tiles(layout: RowLayout, items_per_row: int, tile_size: int) -> int:

@@ -7,23 +7,21 @@ block of the attention loop. Word 0 is the one that holds the request's first tr
 import triton
 import triton.language as tl
 
-from forerun.kernels.attention.triton_backend.tiles import PLACEMENT, find_tile, request_rows
+from forerun.kernels.attention.triton_backend.tiles import ROW_NAMES, find_tile, request_rows
 
 WORD = tl.constexpr(64)
 _TREE = ("tree_starts", "tree_starts_stride", "ancestors", "row_stride", "node_stride", "num_nodes")
 
 
-@triton.jit(do_not_specialize=(*PLACEMENT, *_TREE, "num_words", "window"))
+@triton.jit(
+    do_not_specialize=(*ROW_NAMES, "starts", "starts_stride", *_TREE, "num_words", "window")
+)
 def pack_tree_kernel(
     offsets: tl.tensor,
     offsets_stride: tl.tensor,
-    slots: tl.tensor,
-    slots_stride: tl.tensor,
+    batch: tl.tensor,
     starts: tl.tensor,
     starts_stride: tl.tensor,
-    page_table: tl.tensor,
-    table_stride: tl.tensor,
-    batch: tl.tensor,
     tree_starts: tl.tensor,
     tree_starts_stride: tl.tensor,
     ancestors: tl.tensor,
