@@ -35,3 +35,9 @@ def device(request, monkeypatch):
 def native_device(request):
     """Like `device`, for tests that are too large for the interpreter."""
     return torch.device(request.param)
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield

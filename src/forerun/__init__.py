@@ -1,5 +1,6 @@
 """Speculative decoding for PyTorch inference engines."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from forerun.config import (
@@ -24,8 +25,9 @@ from forerun.workers import (
 
 if TYPE_CHECKING:
     from forerun.engine import LLM as LLM
+    from forerun.integrations import hf_generate as hf_generate
 
-# LLM is left out, so that `from forerun import *` works without the hf extra.
+# The lazy names are left out, so that `from forerun import *` works without the hf extra.
 __all__ = [
     "DSparkDecodingConfig",
     "DSparkWorker",
@@ -48,10 +50,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name != "LLM":
+    homes = {"LLM": "forerun.engine", "hf_generate": "forerun.integrations"}
+    if name not in homes:
         raise AttributeError(f"module 'forerun' has no attribute {name!r}")
     try:
-        from forerun.engine import LLM
+        return getattr(import_module(homes[name]), name)
     except ModuleNotFoundError as error:
-        raise ImportError(f"forerun.LLM needs the [hf] extra: {error}") from error
-    return LLM
+        raise ImportError(f"forerun.{name} needs the [hf] extra: {error}") from error

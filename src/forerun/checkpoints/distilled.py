@@ -13,7 +13,7 @@ from transformers import Qwen3Config
 from forerun.checkpoints.layers import new_block_layers, new_target_layer
 from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import WEIGHTS, load_strictly, read_tensors, stored_tensors
-from forerun.checkpoints.vocabulary import linear_of, target_vocabulary
+from forerun.checkpoints.vocabulary import target_vocabulary
 from forerun.drafters import (
     BlockShape,
     DSparkDrafter,
@@ -127,7 +127,7 @@ class DSparkRecord(_Record):
         )
         # Tables over the vocabulary would be most of the file, and would learn nothing of rare
         # tokens, so both are projections of the target's own embedding and head.
-        markov = MarkovHead("rnn", rank, width, vocab_size=1, draft_vocab_size=width)
+        markov = MarkovHead("rnn", rank, width, vocab_size=1, draft_vocab_size=None)
         markov.markov_w1 = _ProjectedEmbedding(vocabulary, width, rank)
         drafter = DSparkDrafter(
             new_block_layers(config, target),
@@ -184,8 +184,4 @@ def load_distilled(
     token_ids = torch.empty(record.draft_vocab_size, dtype=torch.long)
     load_strictly(stored_tensors(drafter) | {DRAFT_VOCAB: token_ids}, found, source)
     drafter.vocabulary = target_vocabulary(target, token_ids)
-    if isinstance(drafter, DSparkDrafter):
-        head: Any = drafter.vocabulary.head
-        markov: Any = drafter.markov_head
-        markov.markov_w2 = linear_of(head.weight @ markov.markov_w2.weight.detach())
     return drafter

@@ -14,7 +14,11 @@ class PackedLinear(nn.Module):
         super().__init__()
         self.in_features, self.out_features = linear.in_features, linear.out_features
         self.weight, self.bias = linear.weight, linear.bias
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), None)
+        self.repack()
+
+    def repack(self) -> None:
+        """Catches up with a change to `weight`."""
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(self.weight.detach(), None)
 
     def forward(self, rows: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(rows, self._packed, self.bias, "none", [], "")
@@ -24,6 +28,8 @@ def packed(module: nn.Module) -> nn.Module:
     """`module`, or its packed form if it is a large linear layer that oneDNN can run here."""
     if type(module) is not nn.Linear or not torch.backends.mkldnn.is_available():
         return module
+    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        return module  # someone has changed what it computes
     weight = module.weight
     supported = weight.dtype == torch.float32 or (
         weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()

@@ -41,6 +41,9 @@ class SamplingParams(BaseModel):
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     """Report each emitted token's log-probability, and those of this many top tokens."""
 
+    json_schema: dict[str, Any] | None = None
+    """The output must be JSON that fits this schema. The host enforces it, with a bitmask."""
+
     @field_validator("stop", "stop_token_ids", mode="before")
     @classmethod
     def _as_sequence(cls, value: Any) -> Any:

@@ -116,7 +116,6 @@ def dspark_loss(drafter: DSparkDrafter, batch: Batch, teacher: Teacher) -> tuple
         steps.append(drafter.follow(tokens, hidden, state))
         state = steps[-1].state
     markov, confidence, _ = (torch.stack(parts, dim=2) for parts in zip(*steps, strict=True))
-    # In training `markov_w2` ends in the hidden size: the head is applied to the sum.
     predicted = block + drafter.markov_head.markov_w2(markov)
     labelled = batch.has_label(anchors[..., None], ahead)
     loss, agrees = teacher.loss(predicted, rows, labelled * torch.exp(-(ahead - 1) / DSPARK_DECAY))

@@ -153,8 +153,20 @@ class DSparkDrafter(nn.Module):
             confidence = self.confidence_head["proj"](confidence_input)[..., 0].float()
         return MarkovStep(features, confidence, state)
 
-    def biased(self, logits: Tensor, step: MarkovStep) -> Tensor:
-        """The block's `logits` [..., draft vocabulary] with the Markov bias; they broadcast."""
-        if self.markov_head is None:
-            return logits.expand(*step.state.shape[:-1], -1)
-        return self.markov_head.markov_w2(step.features).add_(logits)
+    def unbiased(self, block: Tensor) -> Tensor:
+        """What the Markov bias is added to, for all positions of `block` at once."""
+        if self.markov_head is not None and self.markov_head.biases_hidden:
+            return block
+        return self.vocabulary.head(block)
+
+    def logits(self, unbiased: Tensor, step: MarkovStep) -> Tensor:
+        """One position's [..., draft vocabulary]. `unbiased` broadcasts against `step`."""
+        markov, features = self.markov_head, step.features
+        unbiased = unbiased.expand(*step.state.shape[:-1], -1)
+        if markov is None or features is None:
+            return unbiased
+        if markov.biases_hidden:
+            return self.vocabulary.head(unbiased + markov.markov_w2(features))
+        # The sum is the product's epilogue, so the bias never exists as a row of its own.
+        rows = unbiased.flatten(0, -2).addmm(features.flatten(0, -2), markov.markov_w2.weight.T)
+        return rows.view(unbiased.shape)

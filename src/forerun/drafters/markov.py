@@ -13,16 +13,22 @@ class MarkovHead(nn.Module):
 
     Attributes:
         markov_w1: Target token ids to [..., rank].
-        markov_w2: [..., rank] to a bias over the draft vocabulary.
+        markov_w2: [..., rank] to a bias over the draft vocabulary. With no `draft_vocab_size`, to
+            a bias on the hidden state instead, which the output head turns into one.
     """
 
     def __init__(
-        self, kind: MarkovKind, rank: int, hidden_size: int, vocab_size: int, draft_vocab_size: int
+        self,
+        kind: MarkovKind,
+        rank: int,
+        hidden_size: int,
+        vocab_size: int,
+        draft_vocab_size: int | None,
     ) -> None:
         super().__init__()
-        self.kind, self.rank = kind, rank
+        self.kind, self.rank, self.biases_hidden = kind, rank, draft_vocab_size is None
         self.markov_w1: nn.Module = nn.Embedding(vocab_size, rank)
-        self.markov_w2: nn.Module = nn.Linear(rank, draft_vocab_size, bias=False)
+        self.markov_w2 = nn.Linear(rank, draft_vocab_size or hidden_size, bias=False)
         if kind == "gated":
             self.gate_proj = nn.Linear(hidden_size + rank, rank)
         elif kind == "rnn":

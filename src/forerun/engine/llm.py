@@ -1,11 +1,12 @@
 """`LLM`: the engine's public face."""
 
 import operator
-import secrets
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -24,6 +25,9 @@ from forerun.engine.step_cost import MeasuredStepCost
 from forerun.engine.text import TextStream
 from forerun.host import DraftScheduler, RequestTable
 from forerun.workers import SpecWorkerBase
+
+if TYPE_CHECKING:
+    from forerun.engine.grammar import Grammars
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
@@ -188,14 +192,17 @@ class LLM:
         self.runner.table.check(tokens, params)
         if params.stop:
             self._require_tokenizer("a stop string")
-        if params.seed is None:
-            params = params.model_copy(update={"seed": secrets.randbits(63)})
         eos_tokens = () if params.ignore_eos else self.target.eos_token_ids
+        if params.json_schema is not None:
+            if token_mask is not None:
+                raise ValueError("a request can have a json_schema or a token_mask, not both")
+            token_mask = self._grammars.json_mask(params.json_schema)
+            eos_tokens += self._grammars.end_tokens
         room = self.max_seq_len - len(tokens)
         request = Request(
             result=Generation(tokens, logprobs=None if params.logprobs is None else []),
             tokens=tokens[:],
-            params=params,
+            params=self.runner.table.seeded(params),
             stop_tokens=frozenset(params.stop_token_ids + eos_tokens),
             max_tokens=min(params.max_tokens or room, room),
             text=None
@@ -219,14 +226,14 @@ class LLM:
             # An interrupt can land between any two writes, so start again from the tokens alone.
             self.scheduler.restart()
             raise
-        self.scheduler.retire()
+        self._retire()
         return bool(self.scheduler.running or self.scheduler.waiting)
 
     def abort(self, generation: Generation) -> None:
         """Ends a request, if it hasn't ended. It keeps the tokens that it has."""
         if generation.finish_reason is None:
             self._requests[generation].finish("abort")
-            self.scheduler.retire()
+            self._retire()
 
     def encode_chat(self, messages: Conversation, **template_options: Any) -> list[int]:
         """The token ids of a conversation under the chat template, up to the model's turn."""
@@ -239,6 +246,19 @@ class LLM:
         if self._require_tokenizer("a text prompt").chat_template is None:
             return self._encode(text)
         return self.encode_chat([{"role": "user", "content": text}])
+
+    def _retire(self) -> None:
+        # The next step begins by retiring too, so this can wait if memory is short.
+        with suppress(torch.OutOfMemoryError):
+            self.scheduler.retire()
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        try:
+            from forerun.engine.grammar import Grammars
+        except ModuleNotFoundError as error:
+            raise ImportError(f"json_schema needs the [json] extra: {error}") from error
+        return Grammars(self._require_tokenizer("json_schema"), self.target)
 
     def _encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):

@@ -9,26 +9,34 @@ from forerun.engine.request import Request
 from forerun.host import Phase, SpecMetadata
 
 
-def step_bitmask(batch: Sequence[Request], step: SpecMetadata) -> tuple[Tensor, dict[Request, str]]:
-    """Asks each request's `token_mask` about each of its rows, so it waits for the drafts.
+class StepMasks:
+    """Asks each request's `token_mask` about each of its rows.
 
-    Returns:
-        The [R, ceil(V / 32)] bitmask, and the errors of the masks that raised.
+    Attributes:
+        errors: What went wrong in the masks that raised.
     """
-    words = -(-step.requests.vocab_size // 32)
-    bitmask = torch.full((len(step.logit_rows), words), -1, dtype=torch.int32)
-    offsets = step.logit_offsets.tolist()
-    tokens, parents = step.drafts.tokens.tolist(), step.drafts.parents.tolist()
-    errors = {}
-    for index, request in enumerate(batch):
-        if request.token_mask is None or step.work[index].phase == Phase.CHUNK:
-            continue
-        rows = bitmask[offsets[index] : offsets[index + 1]]
-        try:
-            _fill_rows(request, rows, tokens[index], parents[index])
-        except Exception as error:  # the caller's code must not cost its batch-mates anything
-            errors[request] = f"token_mask failed: {error!r}"
-    return bitmask.to(step.slots.device), errors
+
+    def __init__(self, batch: Sequence[Request]) -> None:
+        self._batch = batch
+        self.errors: dict[Request, str] = {}
+
+    def bitmask(self, step: SpecMetadata) -> Tensor:
+        """[R, ceil(V / 32)]. This waits for the drafts."""
+        words = -(-step.requests.vocab_size // 32)
+        bitmask = torch.full((len(step.logit_rows), words), -1, dtype=torch.int32)
+        offsets = step.logit_offsets.tolist()
+        tokens, parents = step.drafts.tokens.tolist(), step.drafts.parents.tolist()
+        for index, request in enumerate(self._batch):
+            if request.token_mask is None or step.work[index].phase == Phase.CHUNK:
+                continue
+            rows = bitmask[offsets[index] : offsets[index + 1]]
+            try:
+                _fill_rows(request, rows, tokens[index], parents[index])
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # the caller's code must not cost its batch-mates anything
+                self.errors[request] = f"token_mask failed: {error!r}"
+        return bitmask.to(step.slots.device)
 
 
 def _fill_rows(request: Request, rows: Tensor, tokens: list[int], parents: list[int]) -> None:

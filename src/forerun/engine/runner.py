@@ -1,12 +1,16 @@
 """One step of the engine: the target's pass, the worker, and recording what they gave."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from forerun.checkpoints.target import Target
 from forerun.engine.attention import AttentionBackend
-from forerun.engine.masks import step_bitmask
+from forerun.engine.masks import StepMasks
 from forerun.engine.request import Request
 from forerun.engine.results import TokenLogprobs
 from forerun.host import (
@@ -14,9 +18,11 @@ from forerun.host import (
     Phase,
     RequestTable,
     SpecMetadata,
+    StepShape,
     Work,
     WorkerOutput,
-    plan_step,
+    lay_out_step,
+    shape_step,
 )
 from forerun.workers import SpecWorkerBase, phase
 
@@ -38,14 +44,25 @@ class Runner:
     def run(self, batch: Sequence[tuple[Request, Work]], drafting: DraftScheduler) -> None:
         """Runs a scheduled step. If it runs out of memory, nothing has changed."""
         requests, work = zip(*batch, strict=True)
-        step = plan_step(self.table, work, **drafting.plan(len(work))._asdict(), defer=True)
-        bitmask, errors = None, dict[Request, str]()
-        if any(request.token_mask for request in requests):
-            bitmask, errors = step_bitmask(requests, step)
+        shape = self.shape(work, *drafting.plan(len(work)))
+        masks = StepMasks(requests) if any(request.token_mask for request in requests) else None
+        output = self.forward(shape, torch.tensor(shape.work, device=self.table.device), masks)
+        _record(requests, shape, output, masks.errors if masks else {})
+        # The step has taken effect, so it must not be repeated for the sake of statistics.
+        with suppress(torch.OutOfMemoryError):
+            drafting.observe(shape, output)
+
+    def shape(self, work: Sequence[Work], draft_len: int, budget: int | None) -> StepShape:
+        return shape_step(self.table, work, draft_len=draft_len, draft_budget=budget, defer=True)
+
+    def forward(
+        self, shape: StepShape, work: Tensor, masks: StepMasks | None = None
+    ) -> WorkerOutput:
+        """The device's part of a step. Only `masks` makes it read anything back."""
+        step = lay_out_step(self.table, shape, work)
+        bitmask = None if masks is None else masks.bitmask(step)
         step = replace(step, bitmask=bitmask, forced_acceptance=self._forced_acceptance)
-        output = self.worker(*self.target_pass(step))
-        _record(requests, step, output, errors)
-        drafting.observe(step, output)
+        return self.worker(*self.target_pass(step))
 
     def target_pass(self, step: SpecMetadata) -> tuple[Any, ...]:
         """Runs the target, and returns the worker's arguments."""
@@ -59,13 +76,13 @@ class Runner:
 
 def _record(
     requests: Sequence[Request],
-    step: SpecMetadata,
+    step: StepShape,
     output: WorkerOutput,
     errors: dict[Request, str],
 ) -> None:
     tokens, lengths = output.new_tokens.tolist(), output.new_tokens_lens.tolist()
     failed = output.error.tolist()
-    drafts, next_drafts = step.drafts.tokens.tolist(), output.next_draft_tokens.tolist()
+    drafts, next_drafts = output.verified_drafts.tokens.tolist(), output.next_draft_tokens.tolist()
     for index, (request, work) in enumerate(zip(requests, step.work, strict=True)):
         length = lengths[index]
         if request in errors:

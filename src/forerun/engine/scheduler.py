@@ -1,6 +1,7 @@
 """Which requests run in each step: first come, first served, within the slots and the pages."""
 
 from collections import deque
+from contextlib import ExitStack
 
 from forerun.engine.cache import PagedCache
 from forerun.engine.pages import PAGE_SIZE, extend_page_keys
@@ -92,22 +93,22 @@ class Scheduler:
         if self._prefix_lookahead is not None:
             # The last token is always run, for its logits.
             extend_page_keys(keys, request.tokens, len(request.tokens) - 1, self._prefix_lookahead)
-        # An admission that ran out of memory has left its pages in the slot.
-        self._cache.release(slot)
-        cached = self._cache.pages.share(slot, keys)
-        # A page to spare for each running request keeps a newcomer from being preempted at once.
         cells = len(request.tokens) + self._table.needs.lookahead_cells
-        if not self._cache.reserve(slot, cells, spare_pages=len(self.running)):
-            self._cache.release(slot)
-            return False
-        self._table.admit(
-            slot,
-            request.result.prompt_token_ids,
-            request.params,
-            eos_token_ids=self._eos_tokens,
-            output=request.result.token_ids,
-            cached=cached,
-        )
+        with ExitStack() as on_failure:
+            on_failure.callback(self._cache.release, slot)
+            cached = self._cache.pages.share(slot, keys)
+            # A page to spare for each running request saves a newcomer from instant preemption.
+            if not self._cache.reserve(slot, cells, spare_pages=len(self.running)):
+                return False
+            self._table.admit(
+                slot,
+                request.result.prompt_token_ids,
+                request.params,
+                eos_token_ids=self._eos_tokens,
+                output=request.result.token_ids,
+                cached=cached,
+            )
+            on_failure.pop_all()
         request.begin(slot, cached, keys[: cached // PAGE_SIZE])
         self.running.append(request)
         self.waiting.popleft()
@@ -117,16 +118,16 @@ class Scheduler:
         """Preempts younger requests until this one's cells fit; false if it had to go itself."""
         while not self._cache.reserve(request.slot, cells + self._table.needs.lookahead_cells):
             youngest = self.running[-1]
-            self.waiting.appendleft(youngest)
             self._evict(youngest)
+            self.waiting.appendleft(youngest)
             youngest.result.stats.preemptions += 1
             if youngest is request:
                 return False
         return True
 
     def _evict(self, request: Request) -> None:
-        self._cache.release(request.slot)
         self._table.release(request.slot)
+        self._cache.release(request.slot)
         self.running.remove(request)
 
     def _drop_aborted(self) -> None:

@@ -75,7 +75,9 @@ class MeasuredStepCost:
             if self._runner.table.device.type == "cuda":
                 torch.cuda.synchronize(self._runner.table.device)
             times.append(time.perf_counter() - start)
-        return min(times)
+        # The times decide what is measured next, which all ranks must do together.
+        ranks = self._runner.table.ranks
+        return ranks.share(min(times)) if ranks else min(times)
 
 
 def _interpolate(points: Mapping[int, float], x: int) -> float:

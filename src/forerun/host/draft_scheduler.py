@@ -9,7 +9,8 @@ from torch import Tensor
 from forerun.config import DecodingConfig
 from forerun.host.acceptance import AcceptanceModel
 from forerun.host.protocols import WorkerNeeds
-from forerun.host.step import Phase, SpecMetadata, WorkerOutput
+from forerun.host.ranks import Ranks
+from forerun.host.step import Phase, SpecMetadata, StepShape, WorkerOutput
 
 StepCost = Callable[[int, int, int], float]
 """The time of a step, in any unit, from its requests, its verified drafts and its draft depth.
@@ -38,15 +39,20 @@ class DraftScheduler:
 
     Args:
         cost: Needed if `is_adaptive(config, needs)`.
+        ranks: If given, each of them gets the first one's plan.
     """
 
     def __init__(
-        self, config: DecodingConfig, needs: WorkerNeeds, cost: StepCost | None = None
+        self,
+        config: DecodingConfig,
+        needs: WorkerNeeds,
+        cost: StepCost | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
         if cost is None and self.is_adaptive(config, needs):
             raise ValueError("adaptive_draft_len needs a step cost")
         self._cost = cost if self.is_adaptive(config, needs) else None
-        self._max_depth = needs.max_depth
+        self._max_depth, self._ranks = needs.max_depth, ranks
         self._schedule = config.draft_len_schedule
         if config.max_concurrency is not None:
             self._schedule = {config.max_concurrency: needs.max_depth}
@@ -70,28 +76,16 @@ class DraftScheduler:
             return DraftPlan(depth, None if depth else 0)
         if self._cost is None:
             return DraftPlan(self._max_depth, None)
-        if not self._model.num_samples:
-            return DraftPlan(self._max_depth, max(batch, PROBE_DRAFTS))
+        plan = self._adapt(batch, self._cost)
+        return self._ranks.share(plan) if self._ranks else plan
 
-        if batch not in self._best_plans:
-            self._best_plans[batch] = self._search(batch, self._cost)
-        depth, budget = self._best_plans[batch]
-        assert budget is not None
-        usual = self._cost(batch, budget, depth)
-        self._probe_credit += PROBE_SHARE * usual
-        probe = self._cost(batch, max(budget, PROBE_DRAFTS), self._max_depth) - usual
-        if self._probe_credit >= probe or self._model.num_samples < MIN_SAMPLES:
-            self._probe_credit, depth = 0.0, self._max_depth
-        # Drafts that were paid for are put to some test, or a poor verdict would stand for ever.
-        return DraftPlan(depth, max(budget, PROBE_DRAFTS if self._unjudged else 0))
-
-    def observe(self, step: SpecMetadata, output: WorkerOutput) -> None:
+    def observe(self, step: SpecMetadata | StepShape, output: WorkerOutput) -> None:
         """Learns from a finished step. This reads from the device."""
         if self._cost is None or step.defers:
             return
-        if width := step.drafts.tokens.shape[1]:
+        if width := output.verified_drafts.tokens.shape[1]:
             accepted = (output.path.cpu()[:, 1:, None] == torch.arange(1, width + 1)).any(1)
-            self._model.add_outcomes(step.drafts.survival.cpu(), accepted)
+            self._model.add_outcomes(output.verified_drafts.survival.cpu(), accepted)
         if self._unjudged is not None:
             rows, survival, parents = self._unjudged
             judged = [rows[work.slot] for work in step.work if work.slot in rows]
@@ -108,6 +102,22 @@ class DraftScheduler:
         is_idle = any(plan.draft_len == 0 for plan in self._best_plans.values())
         if count % REPLAN_STEPS == 0 or count < REPLAN_STEPS or (is_idle and width):
             self._best_plans.clear()
+
+    def _adapt(self, batch: int, cost: StepCost) -> DraftPlan:
+        if not self._model.num_samples:
+            return DraftPlan(self._max_depth, max(batch, PROBE_DRAFTS))
+
+        if batch not in self._best_plans:
+            self._best_plans[batch] = self._search(batch, cost)
+        depth, budget = self._best_plans[batch]
+        assert budget is not None
+        usual = cost(batch, budget, depth)
+        self._probe_credit += PROBE_SHARE * usual
+        probe = cost(batch, max(budget, PROBE_DRAFTS), self._max_depth) - usual
+        if self._probe_credit >= probe or self._model.num_samples < MIN_SAMPLES:
+            self._probe_credit, depth = 0.0, self._max_depth
+        # Drafts that were paid for are put to some test, or a poor verdict would stand for ever.
+        return DraftPlan(depth, max(budget, PROBE_DRAFTS if self._unjudged else 0))
 
     def _search(self, batch: int, cost: StepCost) -> DraftPlan:
         verified, accepted = self._model.forecast(batch)

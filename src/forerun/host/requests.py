@@ -1,5 +1,6 @@
 """Per-request state on the device, indexed by slot."""
 
+import secrets
 from collections.abc import Sequence
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from forerun.config import SamplingParams
 from forerun.host.protocols import WorkerNeeds
+from forerun.host.ranks import Ranks
 from forerun.kernels.verify import SamplingBatch, TokenCounts
 
 
@@ -16,6 +18,7 @@ class RequestTable:
     No tensor here ever moves, so a captured graph can keep using them.
 
     Attributes:
+        ranks: If set, each of them commits the first one's tokens and drafts.
         padding_slot: One more slot, for the entries that only fill a batch.
         tokens: [slots, max_seq_len + 1], each prompt and then its output. Since a prompt is here
             whole, a drafter finds the token that follows an unfinished chunk. The last column
@@ -23,6 +26,7 @@ class RequestTable:
         draft_tokens, draft_parents, draft_survival: [slots, max drafts], the drafts that wait.
         shared_cells: [slots], the cells that came from a prefix cache, and must not be written.
         thinking: [slots] bool, whether a request is inside a thinking phase.
+        buffers: Every slot-indexed tensor, by name.
         counts: The history for penalties; None until a request has one.
     """
 
@@ -33,13 +37,14 @@ class RequestTable:
         max_seq_len: int,
         vocab_size: int,
         device: torch.device | str,
+        ranks: Ranks | None = None,
     ) -> None:
-        self.needs = needs
+        self.needs, self.ranks = needs, ranks
         self.padding_slot = num_slots
         self.max_seq_len = max_seq_len
         self.vocab_size = vocab_size
         self.device = torch.device(device)
-        self._buffers: dict[str, Tensor] = {}
+        self.buffers: dict[str, Tensor] = {}
         self._penalised_slots: set[int] = set()
         self._counts: TokenCounts | None = None
 
@@ -58,17 +63,17 @@ class RequestTable:
     @property
     def draft_logits(self) -> Tensor | None:
         """[slots, max drafts, draft vocabulary], once a worker has sampled its drafts."""
-        return self._buffers.get("draft_logits")
+        return self.buffers.get("draft_logits")
 
     def buffer(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """A [slots, *shape] tensor of that name, made of zeros when it is first asked for.
 
         This is where a worker keeps state of its own. A new request inherits its slot's values.
         """
-        if name not in self._buffers:
+        if name not in self.buffers:
             size = (self.padding_slot + 1, *shape)
-            self._buffers[name] = torch.zeros(size, dtype=dtype, device=self.device)
-        return self._buffers[name]
+            self.buffers[name] = torch.zeros(size, dtype=dtype, device=self.device)
+        return self.buffers[name]
 
     def admit(
         self,
@@ -91,6 +96,7 @@ class RequestTable:
             raise ValueError(f"slot {slot} is outside 0..{self.padding_slot - 1}")
         tokens = [*prompt, *output]
         self.check(tokens, params)
+        params = self.seeded(params)
         self.tokens[slot, : len(tokens)] = torch.tensor(tokens)
         self.shared_cells[slot] = cached
         self.draft_tokens[slot] = -1
@@ -110,6 +116,13 @@ class RequestTable:
         """Takes a slot back, so that later steps don't pay for its request's options."""
         self.sampling.clear(slot)
         self._penalised_slots.discard(slot)
+
+    def seeded(self, params: SamplingParams) -> SamplingParams:
+        """`params`, with a fresh seed if it has none. Every rank gets the same."""
+        if params.seed is not None:
+            return params
+        seed = secrets.randbits(63)
+        return params.model_copy(update={"seed": self.ranks.share(seed) if self.ranks else seed})
 
     def check(self, prompt: Sequence[int], params: SamplingParams) -> None:
         """Raises ValueError for a request that `admit` would refuse."""

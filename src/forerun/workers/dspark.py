@@ -74,31 +74,31 @@ class DSparkWorker(SpecWorkerBase):
     ) -> Drafts | None:
         """Draws left to right from `block` [B, draft_len, hidden size]."""
         chain = ChainBuilder(self.config, accepted, step, drafter.vocabulary.subset)
-        logits = drafter.vocabulary.head(block)
+        unbiased = drafter.unbiased(block)
         tokens, state = accepted.newest, drafter.first_state(block[:, 0])
         for depth in range(step.draft_len):
             markov = drafter.follow(tokens, block[:, depth], state)
             confidence, state = markov.confidence, markov.state
             if confidence is not None:
                 scaled = confidence / drafter.confidence_temperatures[depth]
-                confidence = scaled.sigmoid().nan_to_num(0)
-            tokens = chain.draw(drafter.biased(logits[:, depth], markov), confidence)
+                confidence = scaled.sigmoid()
+            tokens = chain.draw(drafter.logits(unbiased[:, depth], markov), confidence)
         return chain.drafts()
 
     def _tree(
         self, drafter: DSparkDrafter, block: Tensor, accepted: Accepted, step: SpecMetadata
     ) -> Drafts:
         """Nodes of one depth share that row of the block, and differ in their Markov bias."""
-        levels = zip(block.split(1, 1), drafter.vocabulary.head(block).split(1, 1), strict=True)
+        levels = zip(block.split(1, 1), drafter.unbiased(block).split(1, 1), strict=True)
         states = drafter.first_state(block[:, :1])
 
         def expand(tokens: Tensor, sources: Tensor) -> Tensor:
             nonlocal states
-            hidden, logits = next(levels)
+            hidden, unbiased = next(levels)
             hidden = hidden.expand(-1, tokens.shape[1], -1)
             markov = drafter.follow(tokens, hidden, select(states, sources))
             states = markov.state
-            return drafter.biased(logits, markov)
+            return drafter.logits(unbiased, markov)
 
         anchors = accepted.newest[:, None]
         root_logits = expand(anchors, anchors * 0)[:, 0]

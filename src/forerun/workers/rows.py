@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from forerun.host import AttentionMetadata, Phase, RowLayout, SpecMetadata, WorkerOutput
-from forerun.host.step import MAX_BACKLOG, offsets_of
+from forerun.host.plan import offsets_of
+from forerun.host.step import MAX_BACKLOG
 from forerun.workers.step import Accepted, commit
 
 

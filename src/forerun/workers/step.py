@@ -72,6 +72,11 @@ def accept(
             max_depth=requests.needs.max_depth,
         )
 
+        if requests.ranks is not None:
+            fields = {name: value for name, value in vars(verified).items() if value is not None}
+            agreed = requests.ranks.agree(*fields.values())
+            verified = VerifyOutput(**dict(zip(fields, agreed, strict=True)))
+
         lengths = verified.lengths * (step.phases >= Phase.LAST_CHUNK)
         ranks = torch.arange(width + 1, device=logits.device)
         # Keyed by position, so a repeated step writes the same again.
@@ -102,8 +107,11 @@ def commit(
         emits = accepted.lengths > 0
         silent = ~emits[:, None]
         tokens = drafts.tokens.long().masked_fill(silent, -1)
-        survival = drafts.survival.float().masked_fill(tokens < 0, 0)
-        drafts = Drafts(tokens, drafts.parents.long(), survival, drafts.logits)
+        survival = drafts.survival.float().nan_to_num(0).masked_fill(tokens < 0, 0)
+        parents = drafts.parents.long()
+        if requests.ranks is not None:
+            tokens, parents, survival = requests.ranks.agree(tokens, parents, survival)
+        drafts = Drafts(tokens, parents, survival, drafts.logits)
         spare = (0, requests.needs.max_drafts - tokens.shape[1])
         if spare[1] < 0:
             raise ValueError(
@@ -128,6 +136,7 @@ def commit(
             new_tokens_lens=accepted.lengths,
             path=verified.path,
             error=verified.error & emits,
+            verified_drafts=step.drafts,
             next_drafts=drafts,
             next_new_tokens=torch.cat([accepted.newest[:, None], drafts.tokens], dim=1),
             logprobs=verified.logprobs,

@@ -1,0 +1,105 @@
+"""Replaying whole decode steps as graphs: one for each bucket of shapes."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from forerun.host.requests import RequestTable
+from forerun.host.step import MAX_BACKLOG, Phase, StepShape, Work, WorkerOutput
+
+Forward = Callable[[StepShape, Tensor], WorkerOutput]
+"""A whole step: `lay_out_step` on these arguments, the target's pass, and the worker."""
+
+Capture = Callable[[Callable[[], WorkerOutput]], tuple[WorkerOutput, Callable[[], None]]]
+"""Records a call without running it. Returns its output, and a replay that fills that output."""
+
+MIN_CONTEXT = 256
+MAX_GRAPHS = 256
+
+
+def capture_on_cuda() -> Capture:
+    """A `Capture` whose graphs share one memory pool, so only the last replay's output is valid."""
+    pool = torch.cuda.graph_pool_handle()
+
+    def capture(call: Callable[[], WorkerOutput]) -> tuple[WorkerOutput, Callable[[], None]]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool):
+            output = call()
+        return output, graph.replay
+
+    return capture
+
+
+class _Graph(NamedTuple):
+    work: Tensor
+    output: WorkerOutput
+    replay: Callable[[], None]
+
+
+class StepGraphs:
+    """Pads each decode step to a bucket. A bucket runs eagerly once, which compiles its kernels
+    and makes the worker's buffers; it is captured when it next comes up."""
+
+    def __init__(self, requests: RequestTable, forward: Forward, capture: Capture) -> None:
+        self._requests, self._forward, self._capture = requests, forward, capture
+        self._graphs: dict[Hashable, _Graph | None] = {}
+
+    def __len__(self) -> int:
+        return sum(graph is not None for graph in self._graphs.values())
+
+    @staticmethod
+    def can_run(shape: StepShape) -> bool:
+        return all(work.phase == Phase.DECODE for work in shape.work)
+
+    def run(self, shape: StepShape) -> WorkerOutput:
+        """Runs a step. The output has further rows for padding, and lasts until the next step."""
+        requests, bucket = self._requests, self._bucket(shape)
+        padding = Work(requests.padding_slot, Phase.PADDING, 0, 1)
+        work = torch.tensor(shape.work + (padding,) * (len(bucket.work) - len(shape.work)))
+        key = bucket, requests.sampling.signature, requests.counts is None, len(requests.buffers)
+        if key not in self._graphs:
+            output = self._forward(bucket, work.to(requests.device))
+            if len(self._graphs) == MAX_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+            self._graphs[key] = None
+            return output
+
+        graph = self._graphs[key]
+        if graph is None:
+            static = work.to(requests.device)
+            graph = _Graph(static, *self._capture(lambda: self._forward(bucket, static)))
+        # Dicts keep their order, so the least recently used graph is the first.
+        del self._graphs[key]
+        self._graphs[key] = graph
+        graph.work.copy_(work)
+        graph.replay()
+        return graph.output
+
+    def _bucket(self, shape: StepShape) -> StepShape:
+        requests, work = self._requests, shape.work
+        batch = _round_up(len(work))
+        drafts_each = min(
+            _round_up(max(item.num_drafts for item in work)), requests.needs.max_drafts
+        )
+        context = max(MIN_CONTEXT, 1 << max(item.start for item in work).bit_length())
+        bound = Work(
+            slot=0,
+            phase=Phase.DECODE,
+            start=min(context, requests.max_seq_len - 2),
+            num_rows=1 + drafts_each,
+            backlog=MAX_BACKLOG if any(item.backlog for item in work) else 0,
+        )
+        # A budget that binds is kept exactly. The scheduler picks those from a few round sizes.
+        is_budgeted = shape.num_drafts < sum(item.num_drafts for item in work)
+        num_drafts = shape.num_drafts if is_budgeted else _round_up(shape.num_drafts)
+        return shape._replace(
+            work=(bound,) * batch, num_drafts=min(num_drafts, batch * drafts_each)
+        )
+
+
+def _round_up(count: int) -> int:
+    """Up to 0, 1, 2, 3, 4, 6, 8, 12, 16, 24, ..."""
+    step = 1 << max(count.bit_length() - 2, 0)
+    return -(-count // step) * step
