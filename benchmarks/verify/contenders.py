@@ -85,7 +85,11 @@ class _Vllm:
 def vllm_rejection(inputs: Inputs) -> Step:
     sample = _peer("vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils").rejection_sample
     vllm, cell = _Vllm(inputs), inputs.cell
-    arguments = (inputs.draft_logits, _candidates(inputs).flatten().int(), vllm.offsets)
+    arguments: list[object] = [
+        inputs.draft_logits,
+        _candidates(inputs).flatten().int(),
+        vllm.offsets,
+    ]
     arguments += (vllm.positions, vllm.requests, vllm.request_of_row, vllm.node_of_row)
     arguments += (vllm.temperature, vllm.seeds, cell.num_drafts)
     block = cell.method == "block"

@@ -57,7 +57,7 @@ def transformers(inputs: Inputs) -> Step:
         process.append(TopPLogitsWarper(params.top_p))
 
     def scores(logits: Tensor) -> Tensor:
-        return process(drafts, logits.float())[None]
+        return process(torch.LongTensor(), logits.float())[None]
 
     if inputs.draft_logits is None:
         one_hot = torch.full(inputs.logits[:, 1:].shape, -torch.inf).scatter_(

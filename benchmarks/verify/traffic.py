@@ -14,12 +14,16 @@ from benchmarks.verify.interpreter import count_traffic, interpreted
 from forerun.kernels.verify import schedule
 
 OURS_SERIAL = f"{OURS} serial"
+# Beyond this many logits a request, the peers take minutes a cell in the interpreter.
+MAX_PEER_LOGITS = 1_300_000
 
 
 def measure(cell: Cell) -> dict[str, Any]:
     """`cell.batch` is 1."""
     inputs = make_inputs(cell, "cpu")
     ours, *peers = contenders_for(cell, "cpu")
+    if inputs.logits.numel() > MAX_PEER_LOGITS:
+        peers = []
     results = {c.name: attempt(functools.partial(_count, c, inputs)) for c in (ours, *peers)}
     serial_batches = []
     if cell.method != "block":

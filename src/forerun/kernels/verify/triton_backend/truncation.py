@@ -81,7 +81,7 @@ def _top_k_then_top_p(
         found = shortlist_has_all
         if not found:
             # Tokens under this weight can't add up to the mass that top-p drops.
-            slight = tl.log2(tl.maximum(total - goal, 0.0) / source.size)
+            slight = tl.minimum(tl.log2(tl.maximum(total - goal, 0.0) / source.size), 0.0)
             low = tl.where(by_mass, tl.maximum(low, _key_of_weight(slight, best, row, shift)), low)
             pivot = _bound_from_summary(row, tops, masses, best, by_mass, goal, low, high, shift)
             sweeps = 0
