@@ -1,0 +1,331 @@
+"""The recurrences in Triton: a program keeps a slice of one head's state in registers.
+
+It walks its request's rows in order. At a fork, it loads the committed state again and replays the
+row's ancestors, which costs one rank-one update each. The commit replays the accepted path alike.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from forerun.kernels.recurrent.plan import KeptRows, RecurrentPlan, Updates
+
+_CHANNELS = tl.constexpr(512)
+# One warp holds this much of a state, and so sums over a key with no barrier.
+_STATE_TILE = 1024
+
+
+def convolve(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, windows: Tensor, plan: RecurrentPlan
+) -> Tensor:
+    (num_rows, channels), width = inputs.shape, weight.shape[1]
+    outputs = inputs.new_empty(num_rows, channels)
+    convolve_kernel[num_rows, triton.cdiv(channels, _CHANNELS.value)](
+        *(inputs, inputs.stride(), windows, _requests(plan), plan.taps(width), channels),
+        *(
+            plan.layout.requests,
+            weight,
+            weight.stride(),
+            bias,
+            0 if bias is None else bias.stride(0),
+        ),
+        outputs,
+        WIDTH=width,
+    )
+    return outputs
+
+
+def stage_windows(
+    inputs: Tensor, windows: Tensor, plan: RecurrentPlan, kept: KeptRows
+) -> Callable[[], object]:
+    channels, width = inputs.shape[1], windows.shape[1] + 1
+    return partial(
+        commit_windows_kernel[len(kept.counts), triton.cdiv(channels, _CHANNELS.value)],
+        *(inputs, inputs.stride(), windows, _requests(plan), plan.taps(width), channels),
+        kept.last_rows,
+        WIDTH=width,
+    )
+
+
+def scan(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    log_decays: Tensor,
+    rates: Tensor,
+    states: Tensor,
+    plan: RecurrentPlan,
+    delta_rule: bool,
+) -> tuple[Tensor, Updates]:
+    # Padding rows belong to no program.
+    outputs = values.new_zeros(values.shape)
+    updates = Updates(keys, values.new_empty(values.shape, dtype=torch.float32), log_decays)
+    forks = depths = branches = None
+    if plan.layout.tree is not None:
+        forks, depths, branches = plan.forks, plan.depths, plan.branches
+    _bind(scan_kernel, updates, states, plan)(
+        *(queries, queries.stride(), values, values.stride(), rates, rates.stride(), outputs),
+        *(forks, depths, branches, (0, 0) if branches is None else branches.stride()),
+        DELTA_RULE=delta_rule,
+    )
+    return outputs, updates
+
+
+def stage_states(
+    updates: Updates, states: Tensor, plan: RecurrentPlan, kept: KeptRows
+) -> Callable[[], object]:
+    return partial(_bind(commit_states_kernel, updates, states, plan), kept.rows, kept.counts)
+
+
+def _bind(
+    kernel: triton.JITFunction, updates: Updates, states: Tensor, plan: RecurrentPlan
+) -> Callable[..., object]:
+    """A kernel over states, with its grid and its leading arguments."""
+    _, heads, value_size, key_size = states.shape
+    key_block = triton.next_power_of_2(key_size)
+    value_block = min(triton.next_power_of_2(value_size), triton.cdiv(_STATE_TILE, key_block))
+    keys, writes, log_decays = updates
+    return partial(
+        kernel[len(plan.layout.row_limits), heads, triton.cdiv(value_size, value_block)],
+        states,
+        _requests(plan),
+        (keys, keys.stride(), writes, writes.stride(), log_decays, log_decays.stride()),
+        HEADS_PER_KEY=heads // keys.shape[1],
+        VALUE_SIZE=value_size,
+        KEY_SIZE=key_size,
+        VALUE_BLOCK=value_block,
+        KEY_BLOCK=key_block,
+        num_warps=1,
+    )
+
+
+def _requests(plan: RecurrentPlan) -> Tensor:
+    """[B, 4]: each request's slot, first position, first row and number of rows."""
+    if "requests" not in plan.shared:
+        layout = plan.layout
+        columns = (layout.slots, layout.starts, layout.offsets[:-1], layout.row_counts)
+        plan.shared["requests"] = torch.stack(columns, dim=1).long()
+    return plan.shared["requests"]
+
+
+@triton.jit
+def _request(requests: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Its slot, whether that holds its past, its first row and its number of rows."""
+    entry = requests + 4 * index
+    return tl.load(entry), tl.load(entry + 1) > 0, tl.load(entry + 2), tl.load(entry + 3)
+
+
+@triton.jit
+def _tapped(
+    tap: tl.tensor,
+    inputs: tl.tensor,
+    input_strides: tl.tuple,
+    window_end: tl.tensor,
+    has_past: tl.tensor,
+    columns: tl.tensor,
+    channels: tl.tensor,
+) -> tl.tensor:
+    row = inputs + tap * input_strides[0] + columns * input_strides[1]
+    current = tl.load(row, columns < tl.where(tap >= 0, channels, 0), 0)
+    is_stored = columns < tl.where(has_past & (tap < 0), channels, 0)
+    return tl.where(tap < 0, tl.load(window_end + tap * channels + columns, is_stored, 0), current)
+
+
+@triton.jit
+def convolve_kernel(
+    inputs: tl.tensor,
+    input_strides: tl.tuple,
+    windows: tl.tensor,
+    requests: tl.tensor,
+    taps: tl.tensor,
+    channels: tl.tensor,
+    row_requests: tl.tensor,
+    weight: tl.tensor,
+    weight_strides: tl.tuple,
+    bias: tl.tensor | None,
+    bias_stride: tl.tensor,
+    outputs: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * _CHANNELS + tl.arange(0, _CHANNELS)
+    inside = columns < channels
+    slot, has_past, _, _ = _request(requests, tl.load(row_requests + row))
+    window_end = windows + (slot + 1) * (WIDTH - 1) * channels
+    total = tl.zeros([_CHANNELS], tl.float32)
+    for index in tl.static_range(WIDTH):
+        tap = tl.load(taps + row * WIDTH + index)
+        tapped = _tapped(tap, inputs, input_strides, window_end, has_past, columns, channels)
+        factor = tl.load(weight + columns * weight_strides[0] + index * weight_strides[1], inside)
+        total += tapped.to(tl.float32) * factor.to(tl.float32)
+    if bias is not None:
+        total += tl.load(bias + columns * bias_stride, inside).to(tl.float32)
+    tl.store(outputs + row * channels + columns, total, inside)
+
+
+@triton.jit
+def commit_windows_kernel(
+    inputs: tl.tensor,
+    input_strides: tl.tuple,
+    windows: tl.tensor,
+    requests: tl.tensor,
+    taps: tl.tensor,
+    channels: tl.tensor,
+    last_rows: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    columns = tl.program_id(1) * _CHANNELS + tl.arange(0, _CHANNELS)
+    slot, has_past, _, _ = _request(requests, tl.program_id(0))
+    window_end = windows + (slot + 1) * (WIDTH - 1) * channels
+    row = tl.load(last_rows + tl.program_id(0))
+    # Entries only move towards the front, so going in order reads each before it is replaced.
+    for index in tl.static_range(1, WIDTH):
+        tap = tl.load(taps + row * WIDTH + index)
+        tapped = _tapped(tap, inputs, input_strides, window_end, has_past, columns, channels)
+        tl.debug_barrier()
+        tl.store(window_end + (index - WIDTH) * channels + columns, tapped, columns < channels)
+
+
+@triton.jit
+def _tile(
+    states: tl.tensor,
+    slot: tl.tensor,
+    VALUE_SIZE: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """This program's slice of a slot's state: its addresses, value indices and key indices."""
+    value_ids = (tl.program_id(2) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK))[:, None]
+    key_ids = tl.arange(0, KEY_BLOCK)[None, :]
+    head = slot * tl.num_programs(1) + tl.program_id(1)
+    return states + (head * VALUE_SIZE + value_ids) * KEY_SIZE + key_ids, value_ids, key_ids
+
+
+@triton.jit
+def _at(
+    tensor: tl.tensor, strides: tl.tuple, row: tl.tensor, head: tl.tensor, ids: tl.tensor
+) -> tl.tensor:
+    return tensor + row * strides[0] + head * strides[1] + ids * strides[2]
+
+
+@triton.jit
+def _decay_and_key(
+    updates: tl.tuple,
+    row: tl.tensor,
+    key_ids: tl.tensor,
+    HEADS_PER_KEY: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    head = tl.program_id(1)
+    log_decay = tl.load(updates[4] + row * updates[5][0] + head * updates[5][1])
+    key = _at(updates[0], updates[1], row, head // HEADS_PER_KEY, key_ids)
+    return tl.exp(log_decay.to(tl.float32)), tl.load(key, key_ids < KEY_SIZE, 0).to(tl.float32)
+
+
+@triton.jit
+def _replay(
+    state: tl.tensor,
+    updates: tl.tuple,
+    row: tl.tensor,
+    value_ids: tl.tensor,
+    key_ids: tl.tensor,
+    HEADS_PER_KEY: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+) -> tl.tensor:
+    decay, key = _decay_and_key(updates, row, key_ids, HEADS_PER_KEY, KEY_SIZE)
+    write = _at(updates[2], updates[3], row, tl.program_id(1), value_ids)
+    return state * decay + tl.load(write, value_ids < VALUE_SIZE, 0) * key
+
+
+@triton.jit
+def scan_kernel(
+    states: tl.tensor,
+    requests: tl.tensor,
+    updates: tl.tuple,
+    queries: tl.tensor,
+    query_strides: tl.tuple,
+    values: tl.tensor,
+    value_strides: tl.tuple,
+    rates: tl.tensor,
+    rate_strides: tl.tuple,
+    outputs: tl.tensor,
+    forks: tl.tensor | None,
+    depths: tl.tensor | None,
+    branches: tl.tensor | None,
+    branch_strides: tl.tuple,
+    DELTA_RULE: tl.constexpr,
+    HEADS_PER_KEY: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+) -> None:
+    head = tl.program_id(1)
+    slot, has_past, first_row, num_rows = _request(requests, tl.program_id(0))
+    tile, value_ids, key_ids = _tile(states, slot, VALUE_SIZE, KEY_SIZE, VALUE_BLOCK, KEY_BLOCK)
+    is_value, is_key = value_ids < VALUE_SIZE, key_ids < KEY_SIZE
+    is_stored = is_key & (value_ids < tl.where(has_past, VALUE_SIZE, 0))
+    state = tl.load(tile, is_stored, 0)
+    for rank in range(num_rows):
+        row = first_row + rank
+        if forks is not None:  # noqa: SIM102, as only the outer test is made at compile time
+            if tl.load(forks + row):
+                # The ancestors' writes may have been stored by other threads.
+                tl.debug_barrier()
+                state = tl.load(tile, is_stored, 0)
+                for depth in range(tl.load(depths + row)):
+                    node = tl.load(branches + row * branch_strides[0] + depth * branch_strides[1])
+                    state = _replay(
+                        state,
+                        updates,
+                        first_row + tl.minimum(node, rank),
+                        value_ids,
+                        key_ids,
+                        HEADS_PER_KEY,
+                        VALUE_SIZE,
+                        KEY_SIZE,
+                    )
+
+        decay, key = _decay_and_key(updates, row, key_ids, HEADS_PER_KEY, KEY_SIZE)
+        query = tl.load(_at(queries, query_strides, row, head // HEADS_PER_KEY, key_ids), is_key, 0)
+        write = tl.load(_at(values, value_strides, row, head, value_ids), is_value, 0)
+        write = write.to(tl.float32)
+        state *= decay
+        if DELTA_RULE:
+            write -= tl.sum(state * key, axis=1, keep_dims=True)
+        write *= tl.load(rates + row * rate_strides[0] + head * rate_strides[1]).to(tl.float32)
+        state += write * key
+        output = tl.sum(state * query.to(tl.float32), axis=1, keep_dims=True)
+        tl.store(_at(updates[2], updates[3], row, head, value_ids), write, is_value)
+        tl.store(_at(outputs, updates[3], row, head, value_ids), output, is_value)
+
+
+@triton.jit
+def commit_states_kernel(
+    states: tl.tensor,
+    requests: tl.tensor,
+    updates: tl.tuple,
+    kept_rows: tl.tensor,
+    kept_counts: tl.tensor,
+    HEADS_PER_KEY: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+) -> None:
+    slot, has_past, first_row, _ = _request(requests, tl.program_id(0))
+    tile, value_ids, key_ids = _tile(states, slot, VALUE_SIZE, KEY_SIZE, VALUE_BLOCK, KEY_BLOCK)
+    inside = (value_ids < VALUE_SIZE) & (key_ids < KEY_SIZE)
+    state = tl.load(tile, inside & (value_ids < tl.where(has_past, VALUE_SIZE, 0)), 0)
+    for index in range(tl.load(kept_counts + tl.program_id(0))):
+        row = tl.load(kept_rows + first_row + index)
+        state = _replay(
+            state, updates, row, value_ids, key_ids, HEADS_PER_KEY, VALUE_SIZE, KEY_SIZE
+        )
+    tl.store(tile, state, inside)
