@@ -20,22 +20,33 @@ from forerun.checkpoints.target import Target
 class LentLayer(nn.Module):
     """A `DecoderLayer`. The `lent` step in its tensors' names isn't stored."""
 
-    def __init__(self, layer: nn.Module, rotary: Callable[[Tensor, Tensor], Any]) -> None:
+    def __init__(self, layer: nn.Module, rotary: Callable[[Tensor, Tensor], Any] | None) -> None:
         super().__init__()
         self.lent: Any = layer
         # A partial isn't a submodule, so its frequencies stay float32 when the layer is cast.
-        self._rotary = partial(rotary)
+        self._rotary: Any = rotary and partial(rotary)
 
     def forward(
         self, hidden: Tensor, positions: Tensor, attn_metadata: Attention, cache: int
     ) -> Tensor:
         return self.lent(
             hidden[None],
-            position_embeddings=self._rotary(hidden[None], positions[None]),
+            position_embeddings=self._rotary and self._rotary(hidden[None], positions[None]),
             position_ids=positions[None],
             attn_metadata=attn_metadata,
             draft_cache=cache,
         )[0]
+
+
+class LentLayers(nn.ModuleList):
+    """A `DecoderLayer` made of several layers, of which one attends."""
+
+    def forward(
+        self, hidden: Tensor, positions: Tensor, attn_metadata: Attention, cache: int
+    ) -> Tensor:
+        for layer in self:
+            hidden = layer(hidden, positions, attn_metadata, cache)
+        return hidden
 
 
 class LentBlockLayer(LentLayer):
@@ -57,12 +68,25 @@ def new_target_layer(target: Target) -> LentLayer:
     """A fresh layer of the target's own class, with full attention if the target has any."""
     layer_types = getattr(target.config, "layer_types", None) or []
     index = layer_types.index("full_attention") if "full_attention" in layer_types else 0
-    rotary = getattr(target.decoder, "rotary_emb", None)
-    if rotary is None:
+    if not hasattr(target.decoder, "rotary_emb"):
         raise ValueError(f"{type(target.model).__name__} has no rotary embedding, which MTP needs")
-    if "layer_type" in inspect.signature(rotary.forward).parameters:
-        rotary = partial(rotary, layer_type=layer_types[index])
-    return LentLayer(type(target.decoder.layers[index])(target.config, index), rotary)
+    return lend_layer(target, target.config, index)
+
+
+def lend_layer(target: Target, config: Any, index: int) -> LentLayer:
+    """A fresh layer of the target's own class, as `config` describes layer `index`."""
+    rotary = getattr(target.decoder, "rotary_emb", None)
+    if hasattr(rotary, "mrope_section"):
+        rotary = partial(_along_every_axis, rotary)
+    elif rotary is not None and "layer_type" in inspect.signature(rotary.forward).parameters:
+        rotary = partial(rotary, layer_type=config.layer_types[index])
+    layers = target.decoder.layers
+    return LentLayer(type(layers[min(index, len(layers) - 1)])(config, index), rotary)
+
+
+def _along_every_axis(rotary: Any, hidden: Tensor, positions: Tensor) -> Any:
+    """A multimodal rotary embedding takes a time, a height and a width, which text has equal."""
+    return rotary(hidden, positions.expand(3, -1, -1))
 
 
 def new_block_layers(

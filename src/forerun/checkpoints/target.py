@@ -4,17 +4,20 @@ import copy
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from os import PathLike
+from os import PathLike, fspath
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from forerun.checkpoints.attention import IMPLEMENTATION, Attention, CacheKey
+from forerun.checkpoints.attention import IMPLEMENTATION, Attention
 from forerun.checkpoints.packing import pack_linears
+from forerun.checkpoints.pretrained import load_pretrained
+from forerun.checkpoints.recurrent import hook_recurrent_layers
+from forerun.checkpoints.support import check_class, probe_layers
 from forerun.host import FeatureLayer
-from forerun.kernels.attention import AttentionKind
 
 ModelSource = str | PathLike[str] | PreTrainedModel
 DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
@@ -29,7 +32,8 @@ class Target:
         source: The model's hub id or folder, if it has one.
         max_positions: The longest sequence that it can run.
         is_recurrent: Whether some layers carry a state in place of a KV cache.
-        cache_shapes: For each layer, its cache cell: (KV heads, key size + value size).
+        cache_shapes: For each attention layer, its cache cell: (KV heads, key size + value size).
+        state_shapes: For each recurrent layer, the shapes of a request's window and state.
     """
 
     def __init__(
@@ -42,8 +46,9 @@ class Target:
             raise ValueError(f"dtype is {dtype!r}, not one of auto, {', '.join(DTYPES)}")
         wanted = DTYPES.get(dtype) if isinstance(dtype, str) else dtype
         if not isinstance(model, PreTrainedModel):
-            model = _load(model, wanted)
+            model = load_pretrained(fspath(model), wanted)
             device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        check_class(model)
         self.model: Any = _copy_sharing_weights(model, wanted, device).eval()
         self.source: str = self.model.name_or_path
         self.config = self.model.config.get_text_config()
@@ -55,8 +60,12 @@ class Target:
         eos = self.model.generation_config.eos_token_id
         self.eos_token_ids: tuple[int, ...] = (eos,) if isinstance(eos, int) else tuple(eos or ())
 
-        self.is_recurrent = False
-        self.cache_shapes = self._check_attention()
+        self.model.set_attn_implementation(IMPLEMENTATION)
+        hook_recurrent_layers(self.decoder, self.config.model_type)
+        _choose_experts(self.model)
+        probe = probe_layers(self.model, self)
+        self.cache_shapes, self.state_shapes = probe.cache_shapes, probe.state_shapes
+        self.is_recurrent = bool(self.state_shapes)
         pack_linears(self.model)
 
     def __call__(
@@ -91,62 +100,28 @@ class Target:
             return self.decoder
         return self.model.get_input_embeddings() if feature < 0 else self.decoder.layers[feature]
 
-    def _check_attention(self) -> dict[int, tuple[int, int]]:
-        """Switches to our attention, and refuses a model that it wouldn't run exactly."""
-        name, config = type(self.model).__name__, self.config
-        layer_types = getattr(config, "layer_types", None) or []
-        if unknown := set(layer_types) - {"full_attention", "sliding_attention"}:
-            raise ValueError(
-                f"{name} has {', '.join(sorted(unknown))} layers, which aren't supported"
-            )
-        if not self.model._supports_attention_backend:
-            raise ValueError(f"{name} can't run on another attention back end, as Forerun needs")
-        self.model.set_attn_implementation(IMPLEMENTATION)
 
-        probe = _Probe()
-        row = torch.zeros(1, dtype=torch.long, device=self.device)
-        with torch.inference_mode():
-            self(row, row, probe, row)
-        if [layer for layer, _, _ in probe.calls] != list(range(config.num_hidden_layers)):
-            raise ValueError(f"{name} doesn't attend exactly once in each layer, as Forerun needs")
-        for layer, _, kind in probe.calls:
-            if not kind.causal:
-                raise ValueError(f"{name} has bidirectional attention, which isn't supported")
-            slides = bool(getattr(config, "sliding_window", None))
-            if layer_types:
-                slides = layer_types[layer] == "sliding_attention"
-            if slides and kind.window is None:
-                raise ValueError(f"{name} hides its sliding window from attention back ends")
-        return {layer: shape for layer, shape, _ in probe.calls}
-
-
-class _Probe:
-    """Stands in for attention, to see what each layer asks of it."""
-
-    def __init__(self) -> None:
-        self.calls: list[tuple[int, tuple[int, int], AttentionKind]] = []
-
-    def attend(
-        self, cache: CacheKey, queries: Tensor, keys: Tensor, values: Tensor, kind: AttentionKind
-    ) -> Tensor:
-        self.calls.append((cache.number, (keys.shape[1], keys.shape[2] + values.shape[2]), kind))
-        return queries.new_zeros(*queries.shape[:2], values.shape[2])
-
-    def store(self, cache: CacheKey, keys: Tensor, values: Tensor) -> None:
-        raise NotImplementedError("a target's layers always attend")
-
-
-def _load(source: str | PathLike[str], dtype: torch.dtype | None) -> PreTrainedModel:
-    model, report = AutoModelForCausalLM.from_pretrained(
-        source,
-        dtype=dtype or "auto",
-        use_safetensors=True,
-        trust_remote_code=False,
-        output_loading_info=True,
-    )
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"{source} lacks the tensors {', '.join(missing[:5])}")
-    return model
+def _choose_experts(model: PreTrainedModel) -> None:
+    """Gives MoE layers an implementation with fixed shapes, in place of the loop over experts."""
+    stacks = [
+        weight
+        for module in model.modules()
+        if hasattr(module, "has_gate")
+        for weight in module.parameters(recurse=False)
+    ]
+    if not stacks:
+        return
+    # A grouped product takes no float64, and only rows of whole 16-byte words.
+    if any(
+        stack.dtype == torch.float64 or size * stack.dtype.itemsize % 16
+        for stack in stacks
+        for size in stack.shape[1:]
+    ):
+        model.set_experts_implementation("batched_mm")
+    elif model.config.get_text_config()._experts_implementation == "eager":
+        model.set_experts_implementation(
+            "auto" if "auto" in ALL_EXPERTS_FUNCTIONS else "grouped_mm"
+        )
 
 
 def _copy_sharing_weights(
@@ -163,7 +138,13 @@ def _copy_sharing_weights(
 
 def _max_positions(config: Any) -> int:
     rope = getattr(config, "rope_parameters", None) or {}
-    # Past this length, LongRoPE changes the frequencies of every row in the batch.
-    if rope.get("rope_type") == "longrope":
-        return rope["original_max_position_embeddings"]
-    return config.max_position_embeddings
+    # Past its original length, LongRoPE changes the frequencies of every row in the batch.
+    limits = [
+        each["original_max_position_embeddings"]
+        for each in (rope, *rope.values())
+        if isinstance(each, dict) and each.get("rope_type") == "longrope"
+    ]
+    limit = min(limits, default=getattr(config, "max_position_embeddings", None))
+    if limit is None:
+        raise ValueError(f"a {config.model_type} model doesn't say how many positions it has")
+    return limit

@@ -1,13 +1,14 @@
 """Reading a checkpoint's files, and loading tensors strictly."""
 
 import json
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers.utils import cached_file
 
@@ -32,18 +33,26 @@ def read_json(source: str, name: str = "config.json") -> dict[str, Any]:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
 
 
-def read_tensors(source: str) -> dict[str, Tensor]:
-    """Every tensor of a safetensors checkpoint, in one file or in shards."""
-    names = [WEIGHTS]
+def tensor_files(source: str) -> dict[str, str]:
+    """The file that holds each tensor of a safetensors checkpoint. No shard is opened."""
     if find_file(source, INDEX):
-        names = sorted(set(read_json(source, INDEX)["weight_map"].values()))
+        return read_json(source, INDEX)["weight_map"]
+    with _opened(source, WEIGHTS) as file:
+        return dict.fromkeys(file.keys(), WEIGHTS)
+
+
+def read_tensors(source: str, names: Iterable[str] | None = None) -> dict[str, Tensor]:
+    """Some tensors of a checkpoint, or all. Only the shards that hold them are fetched and read."""
+    files = tensor_files(source)
+    names_by_file = defaultdict(set)
+    for name in files if names is None else names:
+        names_by_file[files[name]].add(name)
     tensors: dict[str, Tensor] = {}
-    for name in names:
-        path = _required(source, name)
-        try:
-            tensors |= load_file(path)
-        except SafetensorError as error:
-            raise ValueError(f"{path} is damaged or cut short: {error}") from None
+    for file_name, wanted in names_by_file.items():
+        with _opened(source, file_name) as file:
+            if absent := wanted.difference(file.keys()):
+                raise ValueError(f"can't load {source}: {min(absent)} is missing from {file_name}")
+            tensors |= {name: file.get_tensor(name) for name in sorted(wanted)}
     return tensors
 
 
@@ -67,6 +76,16 @@ def load_strictly(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], sou
     with torch.no_grad():
         for name, tensor in wanted.items():
             tensor.copy_(found[name])
+
+
+@contextmanager
+def _opened(source: str, name: str) -> Iterator[Any]:
+    path = _required(source, name)
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged or cut short: {error}") from None
 
 
 def _required(source: str, name: str) -> Path:

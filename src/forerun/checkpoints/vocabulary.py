@@ -10,7 +10,7 @@ from forerun.kernels.verify import DraftVocab
 
 def linear_of(weight: Tensor, bias: Tensor | None = None) -> nn.Module:
     """A frozen linear layer over an existing [out, in] weight."""
-    linear = nn.Linear(*reversed(weight.shape), bias=False, device="meta")
+    linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     linear.weight = nn.Parameter(weight, requires_grad=False)
     if bias is not None:
         linear.bias = nn.Parameter(bias, requires_grad=False)

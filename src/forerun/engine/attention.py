@@ -1,11 +1,14 @@
 """How a step's passes reach what the engine remembers of each sequence."""
 
+from collections.abc import Mapping
+
 from torch import Tensor
 
 from forerun.checkpoints.attention import CacheKey
 from forerun.checkpoints.target import Target
 from forerun.engine.cache import PAGE_SIZE, PagedCache, pages_for
-from forerun.host import RowLayout, SpecMetadata
+from forerun.engine.recurrent import LayerStates, SlotRecurrence, allocate_states
+from forerun.host import Phase, RowLayout, SpecMetadata
 from forerun.kernels.attention import AttentionKind, PagedPlan, move_path, paged_attention, store_kv
 
 
@@ -14,9 +17,10 @@ class AttentionBackend:
 
     def __init__(self, target: Target, cache: PagedCache, num_slots: int) -> None:
         self.cache = cache
+        self.states = allocate_states(target, num_slots)
 
     def metadata(self, step: SpecMetadata) -> "PagedAttention":
-        return PagedAttention(self.cache, step)
+        return PagedAttention(self.cache, self.states, step)
 
 
 class PagedAttention:
@@ -24,8 +28,12 @@ class PagedAttention:
 
     spec_dec_fields = ("layout",)
 
-    def __init__(self, cache: PagedCache, step: SpecMetadata) -> None:
+    def __init__(
+        self, cache: PagedCache, states: Mapping[int, LayerStates], step: SpecMetadata
+    ) -> None:
         self.layout = step.layout
+        self.recurrence = SlotRecurrence(states, step.layout) if states else None
+        self._phases = step.phases
         self._cache = cache
         self._lookahead = step.requests.needs.lookahead_cells
         self._row_ends = tuple(work.start + work.num_rows for work in step.work)
@@ -49,6 +57,9 @@ class PagedAttention:
         if layout.tree is not None:
             for pool in self._cache.target_pools:
                 move_path(pool, self._target_plan, path)
+        # Last, as a repeated step stores the cells again but can't take a state back.
+        if self.recurrence is not None:
+            self.recurrence.commit(path, keeps_all=self._phases != Phase.DECODE)
 
     def _plan_for(self, layout: RowLayout, lookahead: int) -> PagedPlan:
         # Whole pages, so that the CPU's kernels meet few distinct shapes.
