@@ -95,16 +95,20 @@ def test_draft_logits_equal_those_of_transformers_mtp_model(family, modules, pub
     _, folder = published(family, modules)
     model = AutoModelForCausalLM.from_pretrained(folder)
     if family == "qwen3_next":
+        if not hasattr(MtpModel, "forward_layer"):
+            pytest.skip("this release of transformers can't read Qwen's MTP tensors")
         model.config.num_mtp_layers, model.config.mtp_layer_types = 1, ["full_attention"]
     else:
         # transformers looks for MTP tensors at the layer numbers of the full-size models.
         model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2\.", r"model\.layers\.3\."]
-    theirs = MtpModel.from_pretrained(model).eval()
+    theirs, expected = MtpModel.from_pretrained(model).eval(), []
+    theirs.shared_head.register_forward_hook(lambda head, _, logits: expected.append(logits[:, -1]))
 
     llm = LLM(folder, CONFIGS["vanilla"], device="cpu")
     for tokens, passes in drafts_by_step(llm, PROMPTS[3], steps=3):
         ids = torch.tensor([tokens])
         hidden = model.model(ids[:, :-1]).last_hidden_state
         positions = torch.arange(1, len(tokens))[None]
-        expected = theirs(ids[:, 1:], hidden, None, positions, None)[1][0]
-        torch.testing.assert_close(torch.cat(passes[:modules]), expected, atol=1e-4, rtol=0)
+        expected.clear()
+        theirs(ids[:, 1:], hidden, torch.ones_like(positions), positions, None)
+        torch.testing.assert_close(passes[:modules], expected, atol=1e-4, rtol=0)

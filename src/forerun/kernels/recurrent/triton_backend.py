@@ -63,7 +63,9 @@ def scan(
 ) -> tuple[Tensor, Updates]:
     # Padding rows belong to no program.
     outputs = values.new_zeros(values.shape)
-    updates = Updates(keys, values.new_empty(values.shape, dtype=torch.float32), log_decays)
+    # These live until the commit, and a view would keep a whole projection alive with them.
+    writes = torch.empty_like(outputs, dtype=torch.float32)
+    updates = Updates(keys.contiguous(), writes, log_decays.contiguous())
     forks = depths = branches = None
     if plan.layout.tree is not None:
         forks, depths, branches = plan.forks, plan.depths, plan.branches
@@ -88,13 +90,12 @@ def _bind(
     _, heads, value_size, key_size = states.shape
     key_block = triton.next_power_of_2(key_size)
     value_block = min(triton.next_power_of_2(value_size), triton.cdiv(_STATE_TILE, key_block))
-    keys, writes, log_decays = updates
     return partial(
         kernel[len(plan.layout.row_limits), heads, triton.cdiv(value_size, value_block)],
         states,
         _requests(plan),
-        (keys, keys.stride(), writes, writes.stride(), log_decays, log_decays.stride()),
-        HEADS_PER_KEY=heads // keys.shape[1],
+        tuple(updates),
+        HEADS_PER_KEY=heads // updates.keys.shape[1],
         VALUE_SIZE=value_size,
         KEY_SIZE=key_size,
         VALUE_BLOCK=value_block,
@@ -207,10 +208,14 @@ def _tile(
 
 
 @triton.jit
-def _at(
-    tensor: tl.tensor, strides: tl.tuple, row: tl.tensor, head: tl.tensor, ids: tl.tensor
-) -> tl.tensor:
-    return tensor + row * strides[0] + head * strides[1] + ids * strides[2]
+def _at(tensor: tl.tensor, strides: tl.tuple, row: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return tensor + row * strides[0] + head * strides[1]
+
+
+@triton.jit
+def _item(row: tl.tensor) -> tl.tensor:
+    """Where this program's head of a row lies among [T, heads]."""
+    return row * tl.num_programs(1) + tl.program_id(1)
 
 
 @triton.jit
@@ -221,10 +226,9 @@ def _decay_and_key(
     HEADS_PER_KEY: tl.constexpr,
     KEY_SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    head = tl.program_id(1)
-    log_decay = tl.load(updates[4] + row * updates[5][0] + head * updates[5][1])
-    key = _at(updates[0], updates[1], row, head // HEADS_PER_KEY, key_ids)
-    return tl.exp(log_decay.to(tl.float32)), tl.load(key, key_ids < KEY_SIZE, 0).to(tl.float32)
+    keys, _, log_decays = updates
+    key = tl.load(keys + _item(row) // HEADS_PER_KEY * KEY_SIZE + key_ids, key_ids < KEY_SIZE, 0)
+    return tl.exp(tl.load(log_decays + _item(row)).to(tl.float32)), key.to(tl.float32)
 
 
 @triton.jit
@@ -239,7 +243,7 @@ def _replay(
     KEY_SIZE: tl.constexpr,
 ) -> tl.tensor:
     decay, key = _decay_and_key(updates, row, key_ids, HEADS_PER_KEY, KEY_SIZE)
-    write = _at(updates[2], updates[3], row, tl.program_id(1), value_ids)
+    write = updates[1] + _item(row) * VALUE_SIZE + value_ids
     return state * decay + tl.load(write, value_ids < VALUE_SIZE, 0) * key
 
 
@@ -293,17 +297,19 @@ def scan_kernel(
                     )
 
         decay, key = _decay_and_key(updates, row, key_ids, HEADS_PER_KEY, KEY_SIZE)
-        query = tl.load(_at(queries, query_strides, row, head // HEADS_PER_KEY, key_ids), is_key, 0)
-        write = tl.load(_at(values, value_strides, row, head, value_ids), is_value, 0)
-        write = write.to(tl.float32)
+        query = _at(queries, query_strides, row, head // HEADS_PER_KEY)
+        query = tl.load(query + key_ids * query_strides[2], is_key, 0).to(tl.float32)
+        value = _at(values, value_strides, row, head) + value_ids * value_strides[2]
+        write = tl.load(value, is_value, 0).to(tl.float32)
         state *= decay
         if DELTA_RULE:
             write -= tl.sum(state * key, axis=1, keep_dims=True)
-        write *= tl.load(rates + row * rate_strides[0] + head * rate_strides[1]).to(tl.float32)
+        write *= tl.load(_at(rates, rate_strides, row, head)).to(tl.float32)
         state += write * key
-        output = tl.sum(state * query.to(tl.float32), axis=1, keep_dims=True)
-        tl.store(_at(updates[2], updates[3], row, head, value_ids), write, is_value)
-        tl.store(_at(outputs, updates[3], row, head, value_ids), output, is_value)
+        output = tl.sum(state * query, axis=1, keep_dims=True)
+        places = _item(row) * VALUE_SIZE + value_ids
+        tl.store(updates[1] + places, write, is_value)
+        tl.store(outputs + places, output, is_value)
 
 
 @triton.jit
