@@ -5,8 +5,8 @@ import torch
 
 from forerun import LLM, SamplingParams
 from forerun.checkpoints.target import Target
-from forerun.host import Phase, Work
-from forerun.testing.probes import FailingAllocation, no_read_back
+from forerun.host import DraftPlan, Phase, Work
+from forerun.testing.probes import FailingAllocation, capture_on_cpu, no_read_back
 from tests.families.published import HYBRIDS, LAYOUTS
 from tests.models import CONFIGS, random_prompts, token_ids, transformers_greedy
 
@@ -46,14 +46,14 @@ def test_slot_reuse_and_preemption_start_from_zeros(family, published):
 
 
 @pytest.mark.parametrize("family", HYBRIDS)
-def test_ragged_budgets_draftless_steps_and_sampling(family, published, monkeypatch):
+def test_ragged_budgets_draftless_steps_and_sampling(family, published):
     target = Target(published(family)[1])
     params = [SamplingParams(seed=seed, max_tokens=24, logprobs=0) for seed in range(3)]
     expected = LLM(target).generate(PROMPTS, params)
     for worker in ["eagle", "tree", "ngram"]:
         llm = LLM(target, CONFIGS[worker], prefill_chunk_size=9)
         plans = iter([(3, 4), (3, 7), (0, 0), (0, 0), (2, None), (3, 1), (3, 5)] * 9)
-        monkeypatch.setattr(llm.draft_scheduler, "plan", lambda size, plans=plans: next(plans))
+        llm.draft_scheduler.plan = lambda size, plans=plans: DraftPlan(*next(plans))
         results = llm.generate(PROMPTS, params)
         assert token_ids(results) == token_ids(expected), worker
         for ours, theirs in zip(results, expected, strict=True):
@@ -107,6 +107,16 @@ def test_a_padded_step_reads_nothing_back_and_spares_idle_slots(family, publishe
     for index, prompt in enumerate(PROMPTS[1:]):
         emitted = output.new_tokens[index, : output.new_tokens_lens[index]].tolist()
         assert emitted == transformers_greedy(tiny.model, prompt, 1 + len(emitted))[1:]
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h"])
+def test_replayed_steps_advance_each_state_once(family, published):
+    tiny, folder = published(family)
+    llm = LLM(folder, CONFIGS["tree"], device="cpu")
+    llm.runner.use_graphs(capture_on_cpu)
+    results = llm.generate(PROMPTS, SamplingParams(temperature=0, max_tokens=24))
+    assert len(llm.runner.graphs)
+    assert token_ids(results) == [transformers_greedy(tiny.model, one, 24) for one in PROMPTS]
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h"])

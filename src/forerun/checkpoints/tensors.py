@@ -19,7 +19,9 @@ INDEX = "model.safetensors.index.json"
 def find_file(source: str, name: str) -> Path | None:
     """A file of a folder or of a hub repository, or None if it has no such file."""
     path = Path(source)
-    if not path.is_dir() and (path.is_absolute() or len(path.parts) != 2 or path.parent.is_dir()):
+    # The oldest hub ids, such as gpt2, have no owner.
+    could_be_id = len(path.parts) == 1 or (len(path.parts) == 2 and not path.parent.is_dir())
+    if not path.is_dir() and (path.exists() or not could_be_id):
         raise FileNotFoundError(f"{source} is not a folder, nor a hub id of the form owner/name")
     found = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
     return None if found is None else Path(found)

@@ -28,8 +28,7 @@ def convolve(
     inputs: Tensor, weight: Tensor, bias: Tensor | None, windows: Tensor, plan: RecurrentPlan
 ) -> Tensor:
     tapped = _tapped(inputs, windows, plan, plan.taps(weight.shape[1]), plan.layout.requests)
-    precise = torch.promote_types(inputs.dtype, torch.float32)
-    outputs = (tapped * weight.T.to(precise, memory_format=torch.contiguous_format)).sum(1)
+    outputs = (tapped * weight.T.contiguous().float()).sum(1)
     return (outputs if bias is None else outputs + bias).to(inputs.dtype)
 
 
