@@ -80,6 +80,16 @@ LAYOUTS = {
         {"layers_block_type": ["full_attention", "moe"]},
         names=("{0}enorm", "{0}hnorm", "{0}eh_proj", "{1}final_layernorm"),
     ),
+    "mimo_v2_flash": Layout(
+        ROUTED
+        | {"sliding_window": 4, "head_dim": 12, "v_head_dim": 8, "num_key_value_heads": 1}
+        | {"layer_types": ["full_attention", "sliding_attention"]},
+        {"layer_types": ["sliding_attention"], "mlp_layer_types": ["dense"]},
+        prefix="model.mtp.layers.{}.",
+        names=("{0}enorm", "{0}hnorm", "{0}eh_proj", "{0}final_layernorm"),
+        count_key=None,
+        renames={"post_attention_layernorm": "pre_mlp_layernorm"},
+    ),
 }
 HYBRIDS = ["qwen3_next", "qwen3_5_text", "nemotron_h"]
 VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}

@@ -80,7 +80,7 @@ def test_draft_logits_equal_the_reference(family, published):
         check_drafts(tiny, LLM(target, config, prefill_chunk_size=4), worker)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_text", "nemotron_h"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_text", "nemotron_h", "mimo_v2_flash"])
 def test_several_modules_each_draft_with_their_own_weights(family, published):
     tiny, folder = published(family, 2)
     llm = LLM(folder, CONFIGS["vanilla"], device="cpu")

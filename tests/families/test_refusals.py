@@ -16,7 +16,7 @@ T5 = {"d_model": 8, "d_ff": 8, "d_kv": 4, "num_layers": 1, "num_heads": 2, "voca
 @pytest.mark.parametrize(
     ("family", "options", "reason"),
     [
-        ("gpt_oss", {"num_local_experts": 4}, "s_aux"),
+        ("doge", {}, "uses `attention_mask`"),
         ("llama4_text", LLAMA_4, "chunked_attention layers"),
         ("llama4_text", LLAMA_4 | UNCHUNKED, "scaled by the cache's length"),
         ("deepseek_v32", ROUTED | LATENT | {"index_n_heads": 1}, "index|sparse"),

@@ -118,5 +118,8 @@ class Pool:
                 scores = (seen[..., :key_size] * next(remaining)).sum(-1) * kind.scale
                 if kind.softcap is not None:
                     scores = kind.softcap * torch.tanh(scores / kind.softcap)
-                results.append((scores.softmax(0)[..., None] * seen[..., key_size:]).sum(0))
+                if kind.sinks is not None:
+                    scores = torch.cat([scores, kind.sinks[None].cpu().double()])
+                weights = scores.softmax(0)[: len(seen), :, None]
+                results.append((weights * seen[..., key_size:]).sum(0))
         return torch.stack(results)

@@ -65,6 +65,12 @@ def test_prompts_and_decodes_in_one_batch(device, dtype, options):
     check_attention(Pool(MIXED, (2, 32), dtype, device, padding=3, slack=2), **options)
 
 
+@pytest.mark.parametrize("requests", [MIXED, [Request(700, 2)]], ids=["mixed", "split"])
+def test_sinks_take_their_share_once(device, requests):
+    sinks = torch.tensor([-2.0, 0.5, 3.0, 7.0], device=device)
+    check_attention(Pool(requests, (2, 32), torch.float32, device), sinks=sinks)
+
+
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "key_size", "value_size", "page_size"),
     [(9, 3, 64, 64, 16), (2, 2, 192, 128, 4), (7, 1, 24, 40, 5), (1, 1, 6, 3, 1)],
@@ -250,6 +256,7 @@ MODELS = {
     "qwen3-8b": (32, 8, 128, 128, {}),
     "smollm2-135m": (9, 3, 64, 64, {}),
     "gemma2-9b": (16, 8, 256, 256, {"window": 4096, "softcap": 50.0}),
+    "mimo-v2-flash": (64, 8, 192, 128, {"window": 128, "sinks": torch.zeros(64)}),
     "mla": (16, 16, 192, 128, {}),
 }
 

@@ -44,6 +44,7 @@ def _attend(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, T, D] tensors, and returns [1, T, heads, Dv], as transformers expects."""
@@ -59,6 +60,7 @@ def _attend(
         window=sliding_window,
         softcap=softcap,
         causal=getattr(module, "is_causal", True),
+        sinks=s_aux,
     )
     layer: Any = module.layer_idx
     cache = CacheKey(False, layer) if draft_cache is None else CacheKey(True, draft_cache)

@@ -70,7 +70,12 @@ def new_target_layer(target: Target) -> LentLayer:
     index = layer_types.index("full_attention") if "full_attention" in layer_types else 0
     if not hasattr(target.decoder, "rotary_emb"):
         raise ValueError(f"{type(target.model).__name__} has no rotary embedding, which MTP needs")
-    return lend_layer(target, target.config, index)
+    layer = lend_layer(target, target.config, index)
+    # Distillation trains no attention sinks.
+    for module in layer.modules():
+        if hasattr(module, "sinks"):
+            module.register_parameter("sinks", None)
+    return layer
 
 
 def lend_layer(target: Target, config: Any, index: int) -> LentLayer:

@@ -41,6 +41,8 @@ def paged_attention(queries: Tensor, cache: Tensor, plan: PagedPlan, kind: Atten
     _check_rows("queries", queries, cache, plan)
     if queries.shape[1] % cache.shape[1] or queries.shape[2] >= cache.shape[2]:
         raise ValueError(f"queries {list(queries.shape)} don't fit a cache {list(cache.shape)}")
+    if kind.sinks is not None and kind.sinks.shape != queries.shape[1:2]:
+        raise ValueError(f"got sinks {list(kind.sinks.shape)} for {queries.shape[1]} heads")
     return _back_end(cache).paged_attention(queries, cache, plan, kind)
 
 

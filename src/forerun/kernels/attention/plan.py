@@ -19,12 +19,17 @@ RESERVED_PAGES = 2
 
 @dataclass(frozen=True)
 class AttentionKind:
-    """What one layer's attention does, beyond the shapes of its tensors."""
+    """What one layer's attention does, beyond the shapes of its tensors.
+
+    Attributes:
+        sinks: [heads], a score that joins each head's softmax and has no value.
+    """
 
     scale: float
     window: int | None = None
     softcap: float | None = None
     causal: bool = True
+    sinks: Tensor | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if self.window is not None and self.window < 1:

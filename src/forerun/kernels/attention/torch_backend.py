@@ -57,11 +57,19 @@ def move_path(caches: Tensor, plan: PagedPlan, path: Tensor) -> None:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, kind: AttentionKind) -> Tensor:
-    if kind.softcap is None:
+    if kind.softcap is None and kind.sinks is None:
         return F.scaled_dot_product_attention(query, key, value, bias, scale=kind.scale)
-    scores = torch.tanh(query @ key.mT * (kind.scale / kind.softcap)) * kind.softcap + bias
-    precise = torch.promote_types(scores.dtype, torch.float32)
-    return scores.softmax(-1, dtype=precise).to(value.dtype) @ value
+    scores = query @ key.mT * kind.scale
+    if kind.softcap is not None:
+        scores = torch.tanh(scores / kind.softcap) * kind.softcap
+    scores = (scores + bias).to(torch.promote_types(scores.dtype, torch.float32))
+    weights = scores.softmax(-1)
+    if kind.sinks is not None:
+        kv_heads, rows = query.shape[1:3]
+        sinks = kind.sinks.view(kv_heads, -1, 1)
+        sinks = sinks.repeat_interleave(rows // sinks.shape[1], dim=1)
+        weights = weights * (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
+    return weights.to(value.dtype) @ value
 
 
 def _plan_groups(

@@ -71,6 +71,7 @@ def paged_attention(queries: Tensor, cache: Tensor, plan: PagedPlan, kind: Atten
         *cell_arguments(plan),
         *_tree_arguments(plan, kind.window),
         *(queries, queries.stride(), cache, out, partials, log_totals, num_rows),
+        None if kind.sinks is None else kind.sinks.contiguous(),
         *(float(kind.scale), softcap, kind.window, int(kind.causal), plan.page_size),
         KV_HEADS=kv_heads,
         GROUP=group,

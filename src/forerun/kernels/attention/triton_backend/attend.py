@@ -43,6 +43,7 @@ def paged_attention_kernel(
     partials: tl.tensor,
     log_totals: tl.tensor,
     total_rows: tl.tensor,
+    sinks: tl.tensor | None,
     scale: tl.tensor,
     softcap: tl.tensor | None,
     window: tl.tensor | None,
@@ -122,6 +123,10 @@ def paged_attention_kernel(
 
     best = tl.full((TILE,), _FLOOR, tl.float32)
     total = tl.zeros((TILE,), tl.float32)
+    if sinks is not None:
+        # A sink counts once, in the first split.
+        sink = tl.maximum(tl.load(sinks + heads).to(tl.float32) * _LOG2_E, _FLOOR)
+        best, total = tl.where(split == 0, sink, best), tl.where(split == 0, 1.0, total)
     weighted = tl.zeros((TILE, VALUE_WIDTH), tl.float32)
     for first in range(split_begin, tl.minimum(split_begin + span, end), BLOCK):
         cells = tl.multiple_of(first, BLOCK) + tl.arange(0, BLOCK)
