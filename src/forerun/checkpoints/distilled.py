@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import Qwen3Config
 
 from forerun.checkpoints.layers import new_block_layers, new_target_layer
+from forerun.checkpoints.parallel import whole
 from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import WEIGHTS, load_strictly, read_tensors, stored_tensors
 from forerun.checkpoints.vocabulary import target_vocabulary
@@ -52,7 +53,7 @@ class TargetRecord(_Strict):
         samples: list[float] = []
         for weight in (target.model.get_input_embeddings().weight, largest):
             stride = (weight.numel() - 1) // (_SAMPLES_PER_TENSOR - 1)
-            samples += weight.flatten()[::stride][:_SAMPLES_PER_TENSOR].tolist()
+            samples += whole(weight).flatten()[::stride][:_SAMPLES_PER_TENSOR].tolist()
         # A folder's path says something about its owner, and nothing about the model.
         is_folder = Path(target.source).exists()
         return cls(

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from transformers import Qwen3Config
 
 from forerun.checkpoints.layers import new_block_layers
+from forerun.checkpoints.packing import linear_of
 from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import load_strictly, read_tensors, stored_tensors
-from forerun.checkpoints.vocabulary import linear_of, target_vocabulary
+from forerun.checkpoints.vocabulary import target_vocabulary
 from forerun.drafters import BlockShape, DSparkDrafter, MarkovHead, Vocabulary
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"

@@ -34,7 +34,12 @@ def packed(module: nn.Module) -> nn.Module:
     supported = weight.dtype == torch.float32 or (
         weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     )
-    is_worth_it = weight.is_cpu and supported and weight.numel() >= MIN_PACKED_WEIGHTS
+    is_worth_it = (
+        type(weight) is nn.Parameter
+        and weight.is_cpu
+        and supported
+        and weight.numel() >= MIN_PACKED_WEIGHTS
+    )
     return PackedLinear(module) if is_worth_it else module
 
 
@@ -43,3 +48,12 @@ def pack_linears(model: nn.Module) -> None:
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             setattr(parent, name, packed(child))
+
+
+def linear_of(weight: Tensor, bias: Tensor | None = None) -> nn.Module:
+    """A frozen linear layer over an existing [out, in] weight."""
+    linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    linear.weight = nn.Parameter(weight, requires_grad=False)
+    if bias is not None:
+        linear.bias = nn.Parameter(bias, requires_grad=False)
+    return packed(linear)

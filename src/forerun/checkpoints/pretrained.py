@@ -23,13 +23,16 @@ from forerun.checkpoints.tensors import find_file, read_json, read_tensors, tens
 _SCALES = ("weight_scale", "weight_scale_inv")
 
 
-def load_pretrained(source: str, dtype: torch.dtype | None) -> PreTrainedModel:
+def load_pretrained(source: str, dtype: torch.dtype | None, **options: Any) -> PreTrainedModel:
     """The causal language model in a folder or a hub repository, without its MTP layers."""
     block = fp8_block(read_json(source), source)
     config = AutoConfig.from_pretrained(source, trust_remote_code=False)
     check_config(config, source)
     with _held_load_report() as held:
-        model, report = _load_fp8(source, config, block, dtype) if block else _load(source, dtype)
+        if block:
+            model, report = _load_fp8(source, config, block, dtype)
+        else:
+            model, report = _load(source, dtype, **options)
         unused = sorted(name for name in report["unexpected_keys"] if not _is_mtp(name, config))
         if not unused:
             held.clear()
@@ -46,7 +49,7 @@ def _is_mtp(name: str, config: Any) -> bool:
     return family is not None and family.owns(name, config.num_hidden_layers)
 
 
-def _load(source: str, dtype: torch.dtype | None) -> Any:
+def _load(source: str, dtype: torch.dtype | None, **options: Any) -> Any:
     """The model, and transformers' report on its tensors."""
     return AutoModelForCausalLM.from_pretrained(
         source,
@@ -54,6 +57,7 @@ def _load(source: str, dtype: torch.dtype | None) -> Any:
         use_safetensors=True,
         trust_remote_code=False,
         output_loading_info=True,
+        **options,
     )
 
 

@@ -9,15 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from forerun.checkpoints.attention import IMPLEMENTATION, Attention
-from forerun.checkpoints.packing import pack_linears
+from forerun.checkpoints.packing import linear_of, pack_linears
+from forerun.checkpoints.parallel import load_sharded
 from forerun.checkpoints.pretrained import load_pretrained
 from forerun.checkpoints.recurrent import hook_recurrent_layers
 from forerun.checkpoints.support import check_class, probe_layers
-from forerun.host import FeatureLayer
+from forerun.host import FeatureLayer, Ranks, VocabShards
 
 ModelSource = str | PathLike[str] | PreTrainedModel
 DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
@@ -31,6 +33,8 @@ class Target:
     Attributes:
         source: The model's hub id or folder, if it has one.
         max_positions: The longest sequence that it can run.
+        head: The whole output head.
+        ranks, shards: Set under tensor parallelism, where a call gives this rank's logits only.
         is_recurrent: Whether some layers carry a state in place of a KV cache.
         cache_shapes: For each attention layer, its cache cell: (KV heads, key size + value size).
         state_shapes: For each recurrent layer, the shapes of a request's window and state.
@@ -41,15 +45,12 @@ class Target:
         model: ModelSource,
         dtype: str | torch.dtype | None = None,
         device: str | torch.device | None = None,
+        tensor_parallel: bool = False,
     ) -> None:
         if isinstance(dtype, str) and dtype != "auto" and dtype not in DTYPES:
             raise ValueError(f"dtype is {dtype!r}, not one of auto, {', '.join(DTYPES)}")
         wanted = DTYPES.get(dtype) if isinstance(dtype, str) else dtype
-        if not isinstance(model, PreTrainedModel):
-            model = load_pretrained(fspath(model), wanted)
-            device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        check_class(model)
-        self.model: Any = _copy_sharing_weights(model, wanted, device).eval()
+        self.model: Any = _own_model(model, wanted, device, tensor_parallel).eval()
         self.source: str = self.model.name_or_path
         self.config = self.model.config.get_text_config()
         self.decoder = self.model.get_decoder()
@@ -67,6 +68,13 @@ class Target:
         self.cache_shapes, self.state_shapes = probe.cache_shapes, probe.state_shapes
         self.is_recurrent = bool(self.state_shapes)
         pack_linears(self.model)
+
+        self.head: Any = self.model.get_output_embeddings()
+        self.ranks = Ranks() if tensor_parallel else None
+        self.shards = VocabShards(self.ranks, self.vocab_size, self.device) if self.ranks else None
+        if self.shards is not None:
+            rows = (tensor[self.shards.tokens] for tensor in self.head.parameters())
+            self.model.set_output_embeddings(linear_of(*rows))
 
     def __call__(
         self,
@@ -99,6 +107,28 @@ class Target:
         if feature == "final":
             return self.decoder
         return self.model.get_input_embeddings() if feature < 0 else self.decoder.layers[feature]
+
+
+def _own_model(
+    model: ModelSource,
+    dtype: torch.dtype | None,
+    device: str | torch.device | None,
+    tensor_parallel: bool,
+) -> PreTrainedModel:
+    """A model whose modules we are free to change."""
+    if isinstance(model, PreTrainedModel):
+        if tensor_parallel or any(isinstance(weight, DTensor) for weight in model.parameters()):
+            raise ValueError("for several ranks, give the model by name, with tensor_parallel=True")
+        check_class(model)
+        return _copy_sharing_weights(model, dtype, device)
+    if tensor_parallel and device is not None:
+        raise ValueError("with tensor_parallel, each rank's device is chosen by its local rank")
+    loaded = (load_sharded if tensor_parallel else load_pretrained)(fspath(model), dtype)
+    check_class(loaded)
+    if tensor_parallel:
+        return loaded
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    return _copy_sharing_weights(loaded, dtype, device)
 
 
 def _choose_experts(model: PreTrainedModel) -> None:

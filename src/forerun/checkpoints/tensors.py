@@ -65,6 +65,13 @@ def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 def load_strictly(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], source: str) -> None:
     """Copies `found` into `wanted`. A missing, extra or misshapen tensor is an error."""
+    check_tensors(wanted, found, source)
+    with torch.no_grad():
+        for name, tensor in wanted.items():
+            tensor.copy_(found[name])
+
+
+def check_tensors(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], source: str) -> None:
     faults = [f"{name} is missing" for name in wanted if name not in found]
     faults += [f"{name} is unexpected" for name in found if name not in wanted]
     faults += [
@@ -75,9 +82,6 @@ def load_strictly(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], sou
     if faults:
         more = f"; and {len(faults) - 8} more" if len(faults) > 8 else ""
         raise ValueError(f"can't load {source}: {'; '.join(faults[:8])}{more}")
-    with torch.no_grad():
-        for name, tensor in wanted.items():
-            tensor.copy_(found[name])
 
 
 @contextmanager

@@ -1,29 +1,39 @@
 """A drafter's embedding and head, borrowed from the target."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
-from forerun.checkpoints.packing import packed
+from forerun.checkpoints.packing import linear_of
 from forerun.checkpoints.target import Target
 from forerun.drafters import Vocabulary
 from forerun.kernels.verify import DraftVocab
 
 
-def linear_of(weight: Tensor, bias: Tensor | None = None) -> nn.Module:
-    """A frozen linear layer over an existing [out, in] weight."""
-    linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    linear.weight = nn.Parameter(weight, requires_grad=False)
-    if bias is not None:
-        linear.bias = nn.Parameter(bias, requires_grad=False)
-    return packed(linear)
+class HeadRows(nn.Module):
+    """A copy of some rows of the target's head."""
+
+    def __init__(self, head: Any, token_ids: Tensor) -> None:
+        super().__init__()
+        self._originals, self._token_ids = list(head.parameters()), token_ids
+        self.linear = linear_of(*(original[token_ids] for original in self._originals))
+        self.weight = self.linear.weight
+
+    def refresh(self) -> None:
+        for rows, original in zip(self.linear.parameters(), self._originals, strict=True):
+            rows.copy_(original[self._token_ids])
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.linear(hidden)
 
 
 def target_vocabulary(target: Target, token_ids: Tensor | None = None) -> Vocabulary:
     """The target's own embedding and head, or the head's rows for some ascending `token_ids`."""
-    embed, head = target.model.get_input_embeddings(), target.model.get_output_embeddings()
+    embed, head = target.model.get_input_embeddings(), target.head
     if token_ids is None:
         return Vocabulary(embed, head)
     subset = DraftVocab(token_ids.to(target.device), target.vocab_size)
     ids = subset.target_ids
     if len(ids) < target.vocab_size:
-        head = linear_of(head.weight[ids], None if head.bias is None else head.bias[ids])
+        head = HeadRows(head, ids)
     return Vocabulary(embed, head, subset)

@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 
 from forerun.checkpoints.drafter import load_speculation
 from forerun.checkpoints.target import ModelSource, Target
+from forerun.checkpoints.updates import update_weights
 from forerun.config import DecodingConfig, SamplingParams
 from forerun.engine.attention import AttentionBackend
 from forerun.engine.cache import PagedCache
@@ -24,6 +25,7 @@ from forerun.engine.scheduler import Scheduler
 from forerun.engine.step_cost import MeasuredStepCost
 from forerun.engine.text import TextStream
 from forerun.host import DraftScheduler, RequestTable
+from forerun.host.graphs import capture_on_cuda
 from forerun.workers import SpecWorkerBase
 
 if TYPE_CHECKING:
@@ -52,6 +54,9 @@ class LLM:
         kv_cache_tokens: The size of the cache that all requests share. When it is full, the
             youngest request waits, and later prefills again.
         prefix_caching: Reuse the cache of prompts that begin alike. Hybrid models never do.
+        cuda_graphs: Replay each decode step as one CUDA graph.
+        tensor_parallel: Split the model over the ranks of a `torchrun` job. They must all make the
+            same calls.
         forced_acceptance: For benchmarks only, as the text becomes meaningless: accept this many
             drafts per step on average, whatever they are.
     """
@@ -70,12 +75,18 @@ class LLM:
         prefill_chunk_size: int = 512,
         kv_cache_tokens: int | None = None,
         prefix_caching: bool = True,
+        cuda_graphs: bool = False,
+        tensor_parallel: bool = False,
         forced_acceptance: float | None = None,
     ) -> None:
         _check_at_least(1, max_batch_size=max_batch_size, prefill_chunk_size=prefill_chunk_size)
         _check_at_least(2, max_seq_len=max_seq_len)
         _check_at_least(0, forced_acceptance=forced_acceptance)
-        self.target = target = model if isinstance(model, Target) else Target(model, dtype, device)
+        self.target = target = (
+            model if isinstance(model, Target) else Target(model, dtype, device, tensor_parallel)
+        )
+        if cuda_graphs and target.device.type != "cuda":
+            raise ValueError(f"cuda_graphs needs a CUDA device, not {target.device}")
         self.tokenizer = tokenizer
         self.max_seq_len = max_seq_len or min(target.max_positions, DEFAULT_MAX_SEQ_LEN)
         if self.max_seq_len > target.max_positions:
@@ -104,7 +115,7 @@ class LLM:
             device=target.device,
         )
         table = RequestTable(
-            needs, max_batch_size, self.max_seq_len, target.vocab_size, target.device
+            needs, max_batch_size, self.max_seq_len, target.vocab_size, target.device, target.ranks
         )
         attention = AttentionBackend(target, cache, max_batch_size)
         self.runner = Runner(target, self.worker, draft_model, table, attention, forced_acceptance)
@@ -117,7 +128,9 @@ class LLM:
         )
         is_adaptive = DraftScheduler.is_adaptive(self.worker.config, needs)
         cost = MeasuredStepCost(self.runner) if is_adaptive else None
-        self.draft_scheduler = DraftScheduler(self.worker.config, needs, cost)
+        self.draft_scheduler = DraftScheduler(self.worker.config, needs, cost, target.ranks)
+        if cuda_graphs:
+            self.runner.use_graphs(capture_on_cuda())
         self._requests: WeakValueDictionary[Generation, Request] = WeakValueDictionary()
 
     def generate(
@@ -234,6 +247,19 @@ class LLM:
         if generation.finish_reason is None:
             self._requests[generation].finish("abort")
             self._retire()
+
+    def update_weights(
+        self,
+        target: Mapping[str, torch.Tensor] | None = None,
+        drafter: Mapping[str, torch.Tensor] | None = None,
+    ) -> None:
+        """Replaces some or all weights in place, and drops what was computed from the old ones.
+
+        Call it with nothing after changing a loaded model's weights yourself. Unfinished requests
+        keep their tokens, and prefill them again.
+        """
+        update_weights(self.target, self.draft_model, target or {}, drafter or {})
+        self.scheduler.restart()
 
     def encode_chat(self, messages: Conversation, **template_options: Any) -> list[int]:
         """The token ids of a conversation under the chat template, up to the model's turn."""

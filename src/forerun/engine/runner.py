@@ -24,6 +24,7 @@ from forerun.host import (
     lay_out_step,
     shape_step,
 )
+from forerun.host.graphs import Capture, StepGraphs
 from forerun.workers import SpecWorkerBase, phase
 
 
@@ -40,13 +41,21 @@ class Runner:
         self.target, self.worker, self.draft_model = target, worker, draft_model
         self.table, self.attention = table, attention
         self._forced_acceptance = forced_acceptance
+        self.graphs: StepGraphs | None = None
+
+    def use_graphs(self, capture: Capture) -> None:
+        """From now on, replays decode steps that have no token mask."""
+        self.graphs = StepGraphs(self.table, self.forward, capture)
 
     def run(self, batch: Sequence[tuple[Request, Work]], drafting: DraftScheduler) -> None:
         """Runs a scheduled step. If it runs out of memory, nothing has changed."""
         requests, work = zip(*batch, strict=True)
         shape = self.shape(work, *drafting.plan(len(work)))
         masks = StepMasks(requests) if any(request.token_mask for request in requests) else None
-        output = self.forward(shape, torch.tensor(shape.work, device=self.table.device), masks)
+        if self.graphs is not None and masks is None and self.graphs.can_run(shape):
+            output = self.graphs.run(shape)
+        else:
+            output = self.forward(shape, torch.tensor(shape.work, device=self.table.device), masks)
         _record(requests, shape, output, masks.errors if masks else {})
         # The step has taken effect, so it must not be repeated for the sake of statistics.
         with suppress(torch.OutOfMemoryError):
@@ -71,6 +80,8 @@ class Runner:
         with phase("target"):
             features = self.table.needs.feature_layers
             hidden, logits = self.target(*inputs, attention, step.logit_rows, features)
+            if self.target.shards is not None:
+                logits = self.target.shards.join(logits, step, self.worker.config.method)
         return *inputs, hidden, logits, attention, step, self.draft_model
 
 

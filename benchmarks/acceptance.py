@@ -1,0 +1,68 @@
+"""Tokens per step of the example drafters at fixed sizes, and DSpark's calibration error."""
+
+from statistics import fmean
+
+from benchmarks import demo_model
+from benchmarks.demo_model import DSPARK, FIXED, MAX_SEQ_LEN, MTP, tree
+from forerun import (
+    LLM,
+    DSparkDecodingConfig,
+    MTPDecodingConfig,
+    NGramDecodingConfig,
+    SamplingParams,
+)
+from forerun.cli.measure import stats_by_category
+from forerun.distill.calibration import calibration_error, observe
+
+MAX_TOKENS = 128
+TREE_15, TREE_31, NO_GRAFTS = tree(15, 4, 8), tree(31, 6, 10), {"use_ngram_grafts": False}
+ABLATED = "DSpark, block of 7, Markov bias zeroed"
+SAMPLED = (0.0, 0.7, 1.0)
+SETTINGS = {
+    "n-gram, 7": (NGramDecodingConfig(**FIXED), [0.0]),
+    "Eagle, chain of 3": (MTPDecodingConfig(max_draft_len=3, **MTP, **FIXED), SAMPLED),
+    "vanilla, 3 (shared weights)": (
+        MTPDecodingConfig(max_draft_len=3, use_mtp_vanilla=True, **MTP, **FIXED),
+        [0.0],
+    ),
+    "tree of 15": (MTPDecodingConfig(**TREE_15, **MTP, **FIXED), SAMPLED),
+    "tree of 15, no grafts": (MTPDecodingConfig(**TREE_15, **NO_GRAFTS, **MTP, **FIXED), [0.0]),
+    "tree of 31": (MTPDecodingConfig(**TREE_31, **MTP, **FIXED), SAMPLED),
+    "DSpark, block of 7": (DSparkDecodingConfig(**DSPARK, **FIXED), [0.0]),
+    ABLATED: (DSparkDecodingConfig(**DSPARK, **FIXED), [0.0]),
+    "DSpark, tree of 31": (DSparkDecodingConfig(**tree(31, 6, 7), **DSPARK, **FIXED), [0.0]),
+}
+
+
+def main() -> None:
+    parser = demo_model.parser("acceptance", __doc__)
+    parser.add_argument("--only", default="", help="Run the settings whose names begin with this.")
+    arguments = parser.parse_args()
+    plain, prompts = demo_model.load(arguments.prompts)
+    encoded = [plain.encode_question(prompt.text) for prompt in prompts]
+    rows = []
+    for name, (config, temperatures) in SETTINGS.items():
+        if not name.startswith(arguments.only):
+            continue
+        llm = LLM(plain.target, config, max_batch_size=len(prompts), max_seq_len=MAX_SEQ_LEN)
+        if name == ABLATED:
+            llm.draft_model.markov_head.markov_w2.register_forward_hook(lambda *call: call[2] * 0)
+        for temperature in temperatures:
+            params = [
+                SamplingParams(temperature=temperature, seed=seed, max_tokens=MAX_TOKENS)
+                for seed in range(len(prompts))
+            ]
+            stats = stats_by_category(prompts, llm.generate(encoded, params))
+            row = {category: round(one.tokens_per_step, 3) for category, one in stats.items()}
+            rows.append({"name": name, "T": temperature, **row, "mean": fmean(row.values())})
+            print(rows[-1], flush=True)
+        if name == "DSpark, block of 7":
+            survival, survived = observe(plain.target, llm.draft_model, encoded, MAX_TOKENS)
+            errors = [calibration_error(*pair) for pair in zip(survival.T, survived.T, strict=True)]
+            rows.append({"name": "calibration error", "by position": errors, "mean": fmean(errors)})
+            print(rows[-1], flush=True)
+    demo_model.save("acceptance", rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""Decode throughput under the draft scheduler, beside fixed settings and plain decoding."""
+
+import random
+import time
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+
+from benchmarks import demo_model
+from benchmarks.demo_model import DSPARK, FIXED, MAX_SEQ_LEN, MTP, tree
+from forerun import (
+    LLM,
+    DSparkDecodingConfig,
+    MTPDecodingConfig,
+    NGramDecodingConfig,
+    SamplingParams,
+)
+from forerun.checkpoints.drafter import load_drafter
+from forerun.checkpoints.packing import PackedLinear
+
+# Batch size: (timed batches of prompts, tokens per request).
+LOADS = {1: (6, 48), 4: (3, 48), 16: (1, 64), 64: (1, 32)}
+WARM_UP_TOKENS = 16
+SLICE_TOKENS = 8
+
+
+def _chains(*lengths: int) -> list[dict[str, Any]]:
+    return [{"max_draft_len": length} for length in lengths]
+
+
+# The scheduler gets the last, largest, setting of each as its limit.
+WORKERS = {
+    "Eagle": (MTPDecodingConfig, MTP, _chains(1, 2, 4)),
+    "vanilla": (MTPDecodingConfig, MTP | {"use_mtp_vanilla": True}, _chains(1, 2, 3)),
+    "tree": (MTPDecodingConfig, MTP, [tree(3, 2, 2), tree(7, 4, 4), tree(15, 4, 6)]),
+    "DSpark": (DSparkDecodingConfig, DSPARK, _chains(1, 3, 7)),
+    "n-gram": (NGramDecodingConfig, {}, _chains(1, 3, 7)),
+}
+
+
+def engines_for(worker: str, plain: LLM, batch: int) -> dict[str, LLM]:
+    config_type, shared, settings = WORKERS[worker]
+    options: dict[str, Any] = {"max_batch_size": batch, "max_seq_len": MAX_SEQ_LEN}
+    options["prefill_chunk_size"] = batch * MAX_SEQ_LEN
+    engines = {"plain": LLM(plain.target, **options)}
+    for setting in settings:
+        size = setting.get("max_total_draft_tokens", setting["max_draft_len"])
+        config = config_type(**shared, **setting, **FIXED)
+        engines[f"fixed {size}"] = LLM(plain.target, config, **options)
+    engines["adaptive"] = LLM(plain.target, config_type(**shared, **settings[-1]), **options)
+    if shared:
+        options["draft_model"] = _randomised(
+            load_drafter(shared["speculative_model"], plain.target)
+        )
+        smallest = config_type(**shared, **settings[0], **FIXED)
+        engines["random fixed"] = LLM(plain.target, smallest, **options)
+        engines["random adaptive"] = LLM(
+            plain.target, config_type(**shared, **settings[-1]), **options
+        )
+    return engines
+
+
+def _randomised(drafter: torch.nn.Module) -> torch.nn.Module:
+    torch.manual_seed(0)
+    for weight in drafter.parameters():
+        if weight.ndim > 1:
+            weight.normal_(std=0.02)
+    for module in drafter.modules():
+        if isinstance(module, PackedLinear):
+            module.repack()
+    return drafter
+
+
+def throughputs(engines: dict[str, LLM], prompts: list[list[int]], batch: int) -> dict[str, float]:
+    """Tokens per second at a constant batch size. The engines take turns every few tokens."""
+    rounds, tokens_each = LOADS[batch]
+    params = SamplingParams(temperature=0, ignore_eos=True)
+    tokens, seconds = dict.fromkeys(engines, 0), dict.fromkeys(engines, 0.0)
+    for number in range(rounds):
+        chosen = [prompts[(number * batch + index) % len(prompts)] for index in range(batch)]
+        results = {name: [llm.submit(p, params) for p in chosen] for name, llm in engines.items()}
+        # Prefill isn't timed, and nor are the steps that first meet each shape.
+        untimed = WARM_UP_TOKENS if number == 0 else 1
+        for goal in range(untimed, untimed + tokens_each + 1, SLICE_TOKENS):
+            for name, llm in engines.items():
+                before = written = sum(len(result.token_ids) for result in results[name])
+                start = time.perf_counter()
+                while written < goal * batch:
+                    llm.step()
+                    written = sum(len(result.token_ids) for result in results[name])
+                if goal > untimed:
+                    seconds[name] += time.perf_counter() - start
+                    tokens[name] += written - before
+        for name, llm in engines.items():
+            for result in results[name]:
+                llm.abort(result)
+    return {name: tokens[name] / seconds[name] for name in engines}
+
+
+def shares_of_best(rates: dict[str, float]) -> tuple[float, float | None]:
+    """Adaptive throughput over the best fixed setting's: for the real and the random drafter."""
+    best = max(rate for name, rate in rates.items() if name == "plain" or name.startswith("fixed"))
+    if "random adaptive" not in rates:
+        return rates["adaptive"] / best, None
+    best_random = max(rates["plain"], rates["random fixed"])
+    return rates["adaptive"] / best, rates["random adaptive"] / best_random
+
+
+def plot(results: dict[str, dict[int, dict[str, float]]]) -> Figure:
+    figure = Figure(figsize=(2.6 * len(results), 3.6), layout="constrained")
+    styles = {"adaptive": "C3o-", "random adaptive": "C3x:", "random fixed": "C7x:"}
+    panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
+    for axes, (worker, by_batch) in zip(panels, results.items(), strict=True):
+        batches = [str(batch) for batch in by_batch]
+        names = [name for name in next(iter(by_batch.values())) if name != "plain"]
+        for index, name in enumerate(names):
+            gains = [rates[name] / rates["plain"] for rates in by_batch.values()]
+            axes.plot(batches, gains, styles.get(name, f"C{index}.--"), label=name)
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set(title=worker, xlabel="batch size")
+        axes.legend(fontsize=7)
+    panels[0].set_ylabel("throughput / plain decoding's")
+    return figure
+
+
+def main() -> None:
+    parser = demo_model.parser("adaptive", __doc__)
+    parser.add_argument("--workers", nargs="+", choices=WORKERS, default=list(WORKERS))
+    parser.add_argument("--batches", nargs="+", type=int, choices=LOADS, default=list(LOADS))
+    arguments = parser.parse_args()
+    plain, prompts = demo_model.load(arguments.prompts)
+    encoded = [plain.encode_question(prompt.text) for prompt in prompts]
+    random.Random(0).shuffle(encoded)
+    results: dict[str, dict[int, dict[str, float]]] = {}
+    for worker in arguments.workers:
+        for batch in arguments.batches:
+            rates = throughputs(engines_for(worker, plain, batch), encoded, batch)
+            results.setdefault(worker, {})[batch] = rates
+            shown = {name: round(rate) for name, rate in rates.items()}
+            print(worker, batch, shown, shares_of_best(rates), flush=True)
+            demo_model.save("adaptive", results)
+    plot(results).savefig(demo_model.ROOT / "results" / "adaptive.png", dpi=100)
+
+
+if __name__ == "__main__":
+    main()
