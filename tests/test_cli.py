@@ -119,7 +119,7 @@ def test_an_interrupted_distillation_resumes_to_the_same_weights(
     assert all(torch.equal(whole[name], resumed[name]) for name in whole)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "gemma3_text"])
 def test_distillation_runs_on_other_families(family, tmp_path):
     target = Target(tiny_model(family, torch.bfloat16, vocab_size=257))
     settings = DistillSettings(num_prompts=4, max_tokens=6, epochs=1)

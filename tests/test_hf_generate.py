@@ -47,7 +47,7 @@ class Collector:
     ],
 )
 def test_it_returns_and_streams_what_generate_does(options):
-    model, ours, theirs = tiny_model(), Collector(), Collector()
+    model, ours, theirs = tiny_model(dtype=torch.float32), Collector(), Collector()
     expected = model.generate(**padded_batch(), **options, streamer=theirs)
     assert torch.equal(speculate(model, **padded_batch(), **options, streamer=ours), expected)
     assert ours.events == theirs.events

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from forerun import DSparkDecodingConfig, MTPDecodingConfig, SpecWorkerBase, get_spec_worker
+from forerun import LLM, DSparkDecodingConfig, MTPDecodingConfig, SpecWorkerBase, get_spec_worker
 from forerun.config import DecodingConfig
 from forerun.host import Drafts
 from forerun.testing import (
@@ -63,7 +63,7 @@ def test_our_engine_conforms(check):
 
     def run(worker, prompts, params):
         options = {"draft_model": first.draft_model, "max_batch_size": 3, "prefill_chunk_size": 8}
-        return token_ids(type(first)(first.target, worker, **options).generate(prompts, params))
+        return token_ids(LLM(first.target, worker, **options).generate(prompts, params))
 
     check(Subject(first.worker, run, VOCAB))
 

@@ -254,3 +254,17 @@ def test_a_drafter_with_a_shorter_context_never_sees_a_later_position():
     prompt = random_prompts([12])
     assert token_ids(llm.generate(prompt, GREEDY)) == token_ids(tiny_llm().generate(prompt, GREEDY))
     assert max(seen) == 7
+
+
+@pytest.mark.parametrize("modules", [1, 3])
+def test_vanilla_redoes_its_window_with_what_was_really_emitted(modules):
+    model = tiny_model()
+    drafter, fed = mtp_drafter(Target(model)), []
+    config = {"max_draft_len": modules}
+    llm = tiny_llm("vanilla", model, config=config, draft_model=drafter, forced_acceptance=modules)
+    drafter.register_forward_pre_hook(lambda _, a: fed.append((a[0].tolist(), a[2].tolist())))
+    [result] = llm.generate([5, 6, 7, 8, 9], GREEDY.model_copy(update={"max_tokens": modules + 2}))
+    sequence = [5, 6, 7, 8, 9, *result.token_ids]
+    # After full acceptance: the window, the old newest token, and every draft. None is skipped.
+    positions = list(range(6 - modules, 6 + modules))
+    assert fed[modules] == ([sequence[position + 1] for position in positions], positions)

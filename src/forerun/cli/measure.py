@@ -69,10 +69,17 @@ def _time_batch(
         raise ValueError(errors[0])
 
 
-def _figures(run: _Run, prompts: Sequence[Prompt]) -> dict[str, Any]:
+def stats_by_category(
+    prompts: Sequence[Prompt], results: Sequence[Generation]
+) -> dict[str, GenerationStats]:
     by_category: dict[str, GenerationStats] = {}
-    for prompt, result in zip(prompts, run.results, strict=True):
+    for prompt, result in zip(prompts, results, strict=True):
         by_category.setdefault(prompt.category, GenerationStats()).add(result.stats)
+    return by_category
+
+
+def _figures(run: _Run, prompts: Sequence[Prompt]) -> dict[str, Any]:
+    by_category = stats_by_category(prompts, run.results)
     per_step = {category: stats.tokens_per_step for category, stats in by_category.items()}
     return {
         "tokens_per_second": sum(len(result.token_ids) for result in run.results) / run.seconds,

@@ -242,7 +242,7 @@ class MTPDecodingConfig(_MTPOptions):
         if self.draft_len_schedule and self.max_draft_len:
             clamped = {size: min(n, depth) for size, n in self.draft_len_schedule.items()}
             options["draft_len_schedule"] = clamped
-        return ResolvedMTPConfig(**options)
+        return ResolvedMTPConfig.model_validate(options)
 
 
 class _DSparkOptions(ModelDecodingConfig):

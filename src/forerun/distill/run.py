@@ -90,7 +90,7 @@ def distill(
     token_ids, ranks = by_frequency[: settings.draft_vocab_size].to(target.device).sort()
     record = _describe(settings, target, features, len(token_ids), int(by_frequency[-1]))
     drafter = _initialise(record, target, settings.seed)
-    head = target.model.get_output_embeddings().weight[token_ids].bfloat16()
+    head = target.head.weight[token_ids].bfloat16()
     objective = partial(dspark_loss if settings.method == "dspark" else mtp_loss, drafter)
 
     def loss_of(batch: Batch) -> tuple[Tensor, Tensor]:
@@ -165,13 +165,13 @@ def _describe(
 def _initialise(record: Record, target: Target, seed: int) -> Any:
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        drafter = record.build(target, target_vocabulary(target)).to(target.device)
+        drafter: Any = record.build(target, target_vocabulary(target)).to(target.device)
         for weight in drafter.parameters():
             if weight.ndim > 1:
                 nn.init.normal_(weight, std=0.02)
     # The output starts at the scale of the target's, which the shared head expects.
     ones = torch.ones(1, record.target.hidden_size, dtype=target.dtype, device=target.device)
-    for module in [drafter] if isinstance(drafter, DSparkDrafter) else drafter.layers:
+    for module in drafter.layers if record.method == "mtp" else [drafter]:
         module.norm.weight.copy_(target.decoder.norm(ones)[0])
     return drafter
 

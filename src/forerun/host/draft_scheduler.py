@@ -19,7 +19,7 @@ With neither drafts nor depth, it is that of plain decoding."""
 # Drafting stays at full depth until this many requests' drafts have been seen.
 MIN_SAMPLES = 16
 REPLAN_STEPS = 16
-# At a lesser depth, this share of the time goes on finding out whether more would now pay.
+# This share of the time goes on finding out whether more drafts would now pay.
 PROBE_SHARE = 0.005
 PROBE_DRAFTS = 4
 
@@ -61,7 +61,7 @@ class DraftScheduler:
         self._steps_observed = 0
         # The last step's drafts, if it drafted at full depth: rows by slot, survival, parents.
         self._unjudged: tuple[dict[int, int], Tensor, Tensor] | None = None
-        self._probe_credit = 0.0
+        self._probe_credit, self._is_probing = 0.0, False
 
     @staticmethod
     def is_adaptive(config: DecodingConfig, needs: WorkerNeeds) -> bool:
@@ -94,7 +94,11 @@ class DraftScheduler:
         rows = {work.slot: i for i, work in enumerate(step.work) if work.phase >= Phase.LAST_CHUNK}
         if step.draft_len == self._max_depth and rows:
             drafts = output.next_drafts
-            self._unjudged = rows, drafts.survival.cpu(), drafts.parents.cpu()
+            self._unjudged = (
+                rows,
+                drafts.survival.to("cpu", copy=True),
+                drafts.parents.to("cpu", copy=True),
+            )
 
         self._steps_observed += 1
         count = self._steps_observed
@@ -111,13 +115,16 @@ class DraftScheduler:
             self._best_plans[batch] = self._search(batch, cost)
         depth, budget = self._best_plans[batch]
         assert budget is not None
+        # A probe drafts at full depth, and its next step verifies more than is thought to pay.
+        generous = budget + max(PROBE_DRAFTS, budget // 2)
         usual = cost(batch, budget, depth)
         self._probe_credit += PROBE_SHARE * usual
-        probe = cost(batch, max(budget, PROBE_DRAFTS), self._max_depth) - usual
-        if self._probe_credit >= probe or self._model.num_samples < MIN_SAMPLES:
+        is_due = self._probe_credit >= cost(batch, generous, self._max_depth) - usual
+        was_probing = self._is_probing
+        self._is_probing = is_due or self._model.num_samples < MIN_SAMPLES
+        if self._is_probing:
             self._probe_credit, depth = 0.0, self._max_depth
-        # Drafts that were paid for are put to some test, or a poor verdict would stand for ever.
-        return DraftPlan(depth, max(budget, PROBE_DRAFTS if self._unjudged else 0))
+        return DraftPlan(depth, generous if was_probing else budget)
 
     def _search(self, batch: int, cost: StepCost) -> DraftPlan:
         verified, accepted = self._model.forecast(batch)

@@ -71,7 +71,7 @@ def hf_generate(config: DecodingConfig | None, **llm_options: Any) -> Callable[.
             for result in results:
                 llm.abort(result)
         if generation_config.return_dict_in_generate:
-            return GenerateDecoderOnlyOutput(sequences=sequences)  # type: ignore[arg-type]
+            return GenerateDecoderOnlyOutput(sequences=sequences)
         return sequences
 
     return speculate
@@ -115,7 +115,7 @@ def _params(config: Any, padded_length: int) -> SamplingParams:
     eos = config._eos_token_tensor
     max_tokens = config.max_length - padded_length
     sampling = {name: getattr(config, name) for name in ("temperature", "top_k", "top_p", "min_p")}
-    options = sampling if config.do_sample else {"temperature": 0}
+    options: dict[str, Any] = sampling if config.do_sample else {"temperature": 0}
     options["repetition_penalty"] = config.repetition_penalty
     return SamplingParams(
         **{name: value for name, value in options.items() if value is not None},

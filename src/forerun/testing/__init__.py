@@ -1,4 +1,4 @@
-"""A conformance kit for workers and hosts. docs/testing.md shows how to use it."""
+"""A conformance kit for workers and hosts. docs/writing-a-worker.md shows how to use it."""
 
 from forerun.testing.checks import (
     CHECKS,

@@ -76,7 +76,7 @@ class _Spy(SpecWorkerBase):
     def needs(self, draft_model: Any) -> WorkerNeeds:
         return self.worker.needs(draft_model)
 
-    def _forward_impl(self, *arguments: Any) -> WorkerOutput:  # type: ignore[override]
+    def _forward_impl(self, *arguments: Any) -> WorkerOutput:
         attn_metadata, step = arguments[4:6]
         output = self._around(lambda: self.worker(*arguments), attn_metadata, step)
         for index, work in enumerate(step.work):
@@ -209,7 +209,7 @@ def _watch(metadata: Any) -> Callable[[str], None]:
     names = [name for name in dir(metadata) if not name.startswith("_")]
     before = {name: getattr(metadata, name) for name in names}
     before = {name: value for name, value in before.items() if not callable(value)}
-    contents = {
+    contents: dict[str, Any] = {
         name: value.clone() if isinstance(value, Tensor) else copy(value)
         for name, value in before.items()
         if isinstance(value, list | tuple | int | float | str)

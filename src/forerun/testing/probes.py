@@ -104,7 +104,8 @@ class _Recording(TorchDispatchMode):
             result = func(*args, **kwargs)
             if not func._schema.is_mutable:
                 for old, new in zip(tree_leaves(recorded), tree_leaves(result), strict=True):
-                    old.copy_(new)
+                    if isinstance(old, Tensor):
+                        old.copy_(new)
 
 
 def capture_on_cpu(call: Callable[[], Result]) -> tuple[Result, Callable[[], None]]:

@@ -47,7 +47,7 @@ def _put_back_tensor(tensor: Tensor, alias: Tensor, contents: Tensor) -> None:
             alias.stride(),
             alias.data_ptr(),
         ):
-            tensor.set_(alias)
+            tensor.set_(alias)  # type: ignore[call-overload]
         _distinct(alias).copy_(contents)
 
 

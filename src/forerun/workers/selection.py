@@ -19,7 +19,7 @@ from forerun.workers.plain import PlainWorker
 
 Worker = TypeVar("Worker", bound=SpecWorkerBase)
 
-_MTP_WORKERS = {
+_MTP_WORKERS: dict[str, Callable[[ResolvedMTPConfig], SpecWorkerBase]] = {
     "eagle": MTPEagleWorker,
     "vanilla": MTPWorker,
     "dynamic_tree": MTPEagleDynamicTreeWorker,
