@@ -6,19 +6,12 @@ import torch
 from benchmarks.verify.cells import Cell, make_inputs
 from forerun.config.sampling import SamplingParams
 from forerun.kernels.verify import Feature, SamplingBatch, TokenCounts, sample_drafts, verify
+from tests.kernels.launches import capture
 from tests.kernels.verify.support import sampling_batch
 
 pytestmark = pytest.mark.gpu
 
 VOCAB = 32_000
-
-
-def capture(step):
-    step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = step()
-    return graph, out
 
 
 @pytest.mark.parametrize("method", ["match", "rejection", "block"])

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -10,11 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.verify.interpreter import count_traffic
 from forerun.kernels import backend
 from forerun.kernels.verify import schedule, verify
+from tests.kernels.launches import guarded
 from tests.kernels.verify.support import certain, emitted, run, sampling_batch
 from tests.kernels.verify.test_properties import Call, check
 
 METHODS = ["match", "rejection", "block"]
-READS_BACK = ("item", "is_nonzero", "_local_scalar_dense", "nonzero", "masked_select")
 interpreter_only = pytest.mark.parametrize("device", ["interpreter"], indirect=True)
 
 
@@ -83,14 +84,11 @@ def test_scratch_is_at_most_a_twentieth_of_a_bf16_row(vocab, dense):
 
 
 class LargestAllocation(TorchDispatchMode):
-    """Also fails on any operation that would read a value back to the host."""
-
     def __init__(self):
         super().__init__()
         self.bytes = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        assert func.overloadpacket.__name__ not in READS_BACK
         result = func(*args, **kwargs or {})
         inputs = {arg.untyped_storage().data_ptr() for arg in args if torch.is_tensor(arg)}
         if torch.is_tensor(result) and result.untyped_storage().data_ptr() not in inputs:
@@ -102,7 +100,8 @@ class LargestAllocation(TorchDispatchMode):
 def test_no_call_reads_back(native_device, method):
     for seed in range(12):
         arguments = Call(seed, method, 2).arguments(native_device)
-        with LargestAllocation():
+        # In inference mode, `bool(tensor)` reaches the guard under a name that it doesn't know.
+        with guarded(), mock.patch.object(torch.Tensor, "__bool__", side_effect=AssertionError):
             verify(**arguments)
 
 

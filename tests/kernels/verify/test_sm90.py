@@ -13,6 +13,7 @@ from forerun.kernels.verify import (
     verify,
 )
 from tests.kernels import sm90
+from tests.kernels.launches import check_compiles_once
 
 VOCAB = 151_936
 GREEDY = {"temperature": 0}
@@ -25,7 +26,7 @@ def rows(*shape, dtype=torch.bfloat16):
 
 
 def launch_verify(batch, drafts, options, method="match", tree=False, **keywords):
-    params = SamplingBatch.from_params([SamplingParams(**options)] * batch)
+    params = SamplingBatch.from_params([SamplingParams(**options)] * 256)
     tokens, positions = rows(batch, drafts, dtype=torch.int32), rows(batch, dtype=torch.int64)
     draft_logits = None if method == "match" else rows(batch, drafts, VOCAB)
     logits = rows(batch, drafts + 1, VOCAB)
@@ -79,6 +80,10 @@ def test_verify(arguments, kernels):
 def test_one_request_fills_the_gpu():
     (launch,) = sm90.check(launch_verify, 1, 7, GREEDY)
     assert launch.grid[0] * launch.grid[1] >= 132
+
+
+def test_batch_size_and_draft_count_compile_nothing_new():
+    check_compiles_once(launch_verify, (2, 3, GREEDY), (5, 1, GREEDY), (33, 16, GREEDY))
 
 
 def test_forced_acceptance():
