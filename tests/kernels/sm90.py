@@ -84,7 +84,7 @@ def _compile(case, args, kwargs):
 
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(backend, "uses_triton", lambda tensor: True),
+        mock.patch.object(backend, "uses_triton", return_value=True),
     ):
         try:
             case(*args, **kwargs)

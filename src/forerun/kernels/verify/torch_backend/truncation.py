@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 _SIGNED = {2: torch.int16, 4: torch.int32}
 _GROUP = 32
+_RADIX_LOGITS = 2**16
 
 
 def best_logits(logits: Tensor, count: int) -> Tensor:
@@ -30,10 +31,15 @@ def ranks(logits: Tensor) -> Tensor:
 
 
 def cut_by_mass(logits: Tensor, weights: Tensor, top_p: Tensor) -> Tensor:
-    """[R, 1]: the highest logit from which on up a row has `top_p` of its weight.
+    """[R, 1]: the highest logit from which on up a row has `top_p` of its weight."""
+    # The 64-bit temporaries would outgrow the cache if they covered every row.
+    rows = max(1, _RADIX_LOGITS // logits.shape[1])
+    pieces = (tensor.split(rows) for tensor in (logits, weights, top_p.expand(len(logits), 1)))
+    return torch.cat([_radix_select(*piece) for piece in zip(*pieces, strict=True)])
 
-    This is radix selection: each pass settles one digit of the answer's rank.
-    """
+
+def _radix_select(logits: Tensor, weights: Tensor, top_p: Tensor) -> Tensor:
+    """Each pass settles one digit of the answer's rank."""
     rank, masses = ranks(logits), weights.double().nan_to_num_(0)
     # The best token weighs 1, and always stays.
     goal = (top_p * masses.sum(1, keepdim=True)).clamp_(min=1)
