@@ -21,7 +21,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from benchmarks.gpu_check import RESULTS
 from benchmarks.verify.contenders import attempt
-from benchmarks.verify.timing import _time_in_graph
+from benchmarks.verify.timing import time_in_graph
 from forerun.kernels.attention import RESERVED_PAGES, AttentionKind, PagedPlan, paged_attention
 from forerun.kernels.layout import RowLayout, TreeMask
 from forerun.kernels.tree import tree_ancestors
@@ -138,7 +138,7 @@ def measure(case: Case, device: str) -> dict[str, Any]:
             raise ValueError(f"differs from float32 attention by {error} of its largest value")
         if device != "cuda":
             return {"relative_error": error}
-        microseconds = _time_in_graph(call)["graph_us"]
+        microseconds = time_in_graph(call)["graph_us"]
         return {
             "relative_error": error,
             "graph_us": microseconds,

@@ -37,6 +37,7 @@ def parts() -> dict[str, list[str]]:
         "tests-verify": [*pytest, VERIFIER_TESTS, f"--ignore={SANITIZER_TESTS}"],
         "tests-other": [*pytest, "tests", f"--ignore={VERIFIER_TESTS}"],
         "tests-sanitizer": [*pytest, SANITIZER_TESTS],
+        "attention": ["-m", "benchmarks.attention", "gpu"],
         "build-peers": [*benchmark, "rehearse"],
         **{
             f"verify-{vocab}-{batch}": [*benchmark, "gpu", f"--vocab={vocab}", f"--batch={batch}"]

@@ -83,6 +83,7 @@ def test_a_tree_fills_in_its_depth_width_and_size(options, shape):
         ({"use_dynamic_tree": True, "use_mtp_vanilla": True}, "use_mtp_vanilla"),
         ({"use_dynamic_tree": True, "use_block_verification": True}, "for chains"),
         ({"use_dynamic_tree": True, "max_draft_len": 5, "max_total_draft_tokens": 4}, "from 5"),
+        ({"use_relaxed_acceptance_for_thinking": True, "use_block_verification": True}, "excludes"),
         ({"dynamic_tree_max_topK": 4}, "needs use_dynamic_tree"),
         ({"max_draft_len": 3, "max_total_draft_tokens": 9}, "needs use_dynamic_tree"),
         ({"max_draft_len": 2, "draft_len_schedule": {4: 3}}, "above max_draft_len"),

@@ -55,10 +55,10 @@ def _time(contender: Contender, inputs: Inputs) -> dict[str, Any]:
     step()
     result["scratch_bytes"] = torch.cuda.max_memory_allocated() - held
     result["eager_us"] = _median_with_cold_cache(functools.partial(_wall_time, step))
-    return result | attempt(functools.partial(_time_in_graph, step))
+    return result | attempt(functools.partial(time_in_graph, step))
 
 
-def _time_in_graph(step: Step) -> dict[str, Any]:
+def time_in_graph(step: Step) -> dict[str, Any]:
     graph = torch.cuda.CUDAGraph()
     # A failed capture would otherwise leave its own stream current.
     with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):

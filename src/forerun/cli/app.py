@@ -25,6 +25,8 @@ for command in (generate, bench, distill):
 
 
 def run() -> None:
+    # A model can write characters that a narrow console can't show.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     logging.disable_progress_bar()
     try:
         app()

@@ -64,6 +64,15 @@ class DecodingConfig(BaseModel):
         return "rejection" if self.use_rejection_sampling else "match"
 
     @model_validator(mode="after")
+    def _check_relaxation(self) -> Self:
+        if self.use_relaxed_acceptance_for_thinking:
+            if self.method != "match":
+                raise ValueError("use_relaxed_acceptance_for_thinking excludes rejection sampling")
+            if self.begin_thinking_phase_token == self.end_thinking_phase_token:
+                raise ValueError("the thinking phase must begin and end with different tokens")
+        return self
+
+    @model_validator(mode="after")
     def _check_schedule(self) -> Self:
         if self.draft_len_schedule is None:
             return self
@@ -97,13 +106,16 @@ class DecodingConfig(BaseModel):
 
 def read_options(path: str | PathLike[str]) -> dict[str, Any]:
     """The mapping in a config file. YAML needs the `hf` extra."""
-    data = Path(path).read_bytes()
-    if Path(path).suffix.lower() == ".json":
-        options = json.loads(data)
-    else:
-        import yaml
+    with open(path, "rb") as file:
+        if Path(path).suffix.lower() == ".json":
+            try:
+                options = json.load(file)
+            except ValueError as error:
+                raise ValueError(f"{path} is not valid JSON: {error}") from None
+        else:
+            import yaml
 
-        options = yaml.safe_load(data)
+            options = yaml.safe_load(file)
     if isinstance(options, dict) and set(options) == {"speculative_config"}:
         options = options["speculative_config"]
     if not isinstance(options, dict):

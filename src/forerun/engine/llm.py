@@ -103,6 +103,8 @@ class LLM:
             self.worker, draft_model = load_speculation(target, speculative_config, draft_model)
         self.draft_model = draft_model
         needs = self.worker.needs(draft_model)
+        if needs.thinking_tokens and forced_acceptance is not None:
+            raise ValueError("forced_acceptance excludes use_relaxed_acceptance_for_thinking")
         # Drafts take cells beyond a request's own tokens.
         overhang = needs.max_drafts + needs.lookahead_cells
         default_tokens = min(max_batch_size * (self.max_seq_len + overhang), DEFAULT_CACHE_TOKENS)

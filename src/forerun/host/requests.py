@@ -39,6 +39,11 @@ class RequestTable:
         device: torch.device | str,
         ranks: Ranks | None = None,
     ) -> None:
+        if max(needs.thinking_tokens or [0]) >= vocab_size:
+            raise ValueError(
+                f"the thinking-phase tokens {needs.thinking_tokens} lie outside the vocabulary of "
+                f"{vocab_size}: set begin_thinking_phase_token and end_thinking_phase_token"
+            )
         self.needs, self.ranks = needs, ranks
         self.padding_slot = num_slots
         self.max_seq_len = max_seq_len

@@ -45,7 +45,7 @@ class FailingAllocation(TorchDispatchMode):
 
 class _NoHostCopies(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.tolist, Tensor.numpy, Tensor.cpu):
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.item, Tensor.__bool__):
             raise AssertionError(f"host read-back: Tensor.{func.__name__}()")
         return func(*args, **kwargs or {})
 
