@@ -219,6 +219,7 @@ def test_errors_take_one_line_and_name_the_cause(model, head, tmp_path):
         (["generate", model, "a", "--drafter", tmp_path / head.name], "cut short"),
         (["generate", tmp_path / model.name, "a"], "cut short"),
         (["bench", model, "--prompts", tmp_path / "prompts.jsonl"], 'line 3 has no "prompt"'),
+        (["distill", model, "--out", tmp_path, "--block-size", 3], "block_size doesn't apply"),
         (["distill", model, "--out", model], "isn't a distilled drafter"),
     ]:
         message = forerun(*arguments)

@@ -30,7 +30,7 @@ def test_a_step_that_runs_out_of_memory_anywhere_can_be_repeated(worker):
     rng, stages = random.Random(0), set()
 
     def failing_step(llm):
-        for index in itertools.count(rng.randrange(120), 120):
+        for index in itertools.count(rng.randrange(70), 70):
             try:
                 with FailingAllocation(index):
                     return llm.step()

@@ -4,21 +4,16 @@ import contextlib
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from forerun.testing.probes import NoDataDependence
 from tests.kernels import sm90
 
 _ALLOCATORS = (torch.ops.aten.new_empty.default, torch.ops.aten.empty_like.default)
 
 
-class _Guard(TorchDispatchMode):
+class _Guard(NoDataDependence):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator in (torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default):
-            assert not any(index is not None and index.dtype == torch.bool for index in args[1])
-        else:
-            forbidden = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-            assert not forbidden & set(operator.tags), f"{operator} waits for the device"
-        result = operator(*args, **(kwargs or {}))
+        result = super().__torch_dispatch__(operator, types, args, kwargs)
         if operator in _ALLOCATORS:
             result.fill_(torch.nan if result.is_floating_point() else 77)
         return result

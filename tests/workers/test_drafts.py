@@ -12,7 +12,7 @@ from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import stored_tensors
 from forerun.host import DraftPlan, Phase
 from forerun.workers.chain import MIN_SCORING_TEMPERATURE
-from forerun.workers.tree import GRAFT_NGRAM_SIZE, GRAFT_SHARE_PER_TOKEN
+from forerun.workers.tree import GRAFT_NGRAM_SIZE, graft_share
 from tests.models import (
     GEOMETRY,
     VOCAB,
@@ -134,7 +134,7 @@ def children_by(logits_after, sequence, grafts, width=3):
         ranked = dict(sorted(enumerate(chances), key=lambda child: -child[1])[:width])
         length, place = longest_match(sequence, (sequence + path)[-GRAFT_NGRAM_SIZE:])
         if grafts and length:
-            share = length * GRAFT_SHARE_PER_TOKEN
+            share = float(graft_share(torch.tensor(length)))
             ranked = {token: chance * (1 - share) for token, chance in ranked.items()}
             ranked[sequence[place]] = ranked.get(sequence[place], 0) + share
         return dict(sorted(ranked.items(), key=lambda child: -child[1]))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import torch
 import torch.nn.functional as F
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, TypeAdapter
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 from transformers import Qwen3Config
 
@@ -166,7 +166,8 @@ def save_distilled(folder: Path, record: Record, tensors: dict[str, Tensor]) -> 
         name: tensor.to("cpu", torch.int32 if name == DRAFT_VOCAB else torch.bfloat16)
         for name, tensor in tensors.items()
     }
-    save_file(small, folder / WEIGHTS)
+    # `save_file` would make a file that only its owner can read.
+    (folder / WEIGHTS).write_bytes(save(small))
     (folder / "config.json").write_text(record.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
 

@@ -4,10 +4,10 @@ import hashlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from forerun.checkpoints.distilled import (
@@ -51,6 +51,13 @@ class DistillSettings(BaseModel):
     block_size: int = Field(default=7, ge=1, le=64)
     batch_size: PositiveInt = 256
     seed: NonNegativeInt = 0
+
+    @model_validator(mode="after")
+    def _check_method(self) -> Self:
+        foreign = "block_size" if self.method == "mtp" else "num_nextn_predict_layers"
+        if getattr(self, foreign) != type(self).model_fields[foreign].default:
+            raise ValueError(f"{foreign} doesn't apply to the method {self.method}")
+        return self
 
 
 def distill(

@@ -64,7 +64,9 @@ def hf_generate(config: DecodingConfig | None, **llm_options: Any) -> Callable[.
         try:
             for prompt in prompts:
                 results.append(llm.submit(prompt, _params(generation_config, input_ids.shape[1])))
-            pad = generation_config._pad_token_tensor  # type: ignore[attr-defined]
+            # With no end token, `generate` lets a stopped row run on in place of padding it.
+            pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
+            pad = generation_config._pad_token_tensor if pads else None  # type: ignore[attr-defined]
             streamer = arguments.get("streamer")
             sequences = _decode(llm, results, input_ids, pad, stopping_criteria, streamer)
         finally:

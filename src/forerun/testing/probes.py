@@ -45,16 +45,21 @@ class FailingAllocation(TorchDispatchMode):
 
 class _NoHostCopies(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.item, Tensor.__bool__):
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.cpu):
             raise AssertionError(f"host read-back: Tensor.{func.__name__}()")
         return func(*args, **kwargs or {})
 
 
-class _NoDataDependence(TorchDispatchMode):
+class NoDataDependence(TorchDispatchMode):
+    """Fails on an operation that turns a tensor's values into a shape or a Python number."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.ops.aten.index.Tensor:
+        aten = torch.ops.aten
+        if func in (aten.index.Tensor, aten.index_put_.default):
             waits = any(index is not None and index.dtype == torch.bool for index in args[1])
+        elif func in (aten.is_nonzero.default, aten.item.default):
+            waits = True  # inference mode doesn't break these down into tagged operations
         else:
             tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
             waits = bool(tags & set(func.tags)) and kwargs.get("output_size") is None
@@ -66,7 +71,7 @@ class _NoDataDependence(TorchDispatchMode):
 @contextmanager
 def no_read_back() -> Iterator[None]:
     """Fails on whatever would make the host wait for a GPU, on any device."""
-    with _NoHostCopies(), _NoDataDependence():
+    with _NoHostCopies(), NoDataDependence():
         yield
 
 

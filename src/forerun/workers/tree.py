@@ -16,9 +16,6 @@ from forerun.workers.ngram import newest_tokens
 from forerun.workers.step import Accepted
 
 GRAFT_NGRAM_SIZE = 8
-# A node whose last n tokens occur earlier gives n times this share of its probability to the
-# token that followed them there.
-GRAFT_SHARE_PER_TOKEN = 0.08
 
 Expand = Callable[[Tensor, Tensor], Tensor]
 """Drafts one level. Takes its nodes' tokens [B, F], and each one's parent as an index into the
@@ -84,6 +81,14 @@ def select(states: Tensor, sources: Tensor) -> Tensor:
     return states.gather(1, sources[..., None].expand(-1, -1, states.shape[2]))
 
 
+def graft_share(matched: Tensor) -> Tensor:
+    """How much of a node's probability goes to the successor of a match of that many tokens.
+
+    The line is fitted for likelihood, with the example head on prompts that its target wrote.
+    """
+    return (0.12 * matched - 0.09).clamp(min=0)
+
+
 def _graft(
     tokens: Tensor, chances: Tensor, suffixes: Tensor, accepted: Accepted, step: SpecMetadata
 ) -> tuple[Tensor, Tensor]:
@@ -91,7 +96,7 @@ def _graft(
     history = step.history
     matched, successors = ngram_lookup(history, step.slots, accepted.ends + 1, suffixes)
     copied = history[step.slots[:, None], successors].view(-1, 1)
-    share = matched.view(-1, 1) * GRAFT_SHARE_PER_TOKEN
+    share = graft_share(matched).view(-1, 1)
     is_copied = tokens == copied
     mixed = (chances * (1 - share) + share * is_copied).clamp(max=1)
     chances = torch.cat([mixed, share * ~is_copied.any(1, keepdim=True)], dim=1)

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from unittest import mock
 
 import pytest
 import torch
@@ -101,7 +100,7 @@ def test_no_call_reads_back(native_device, method):
     for seed in range(12):
         arguments = Call(seed, method, 2).arguments(native_device)
         # In inference mode, `bool(tensor)` reaches the guard under a name that it doesn't know.
-        with guarded(), mock.patch.object(torch.Tensor, "__bool__", side_effect=AssertionError):
+        with guarded():
             verify(**arguments)
 
 
