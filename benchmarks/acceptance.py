@@ -15,7 +15,7 @@ from forerun.cli.measure import stats_by_category
 from forerun.distill.calibration import calibration_error, observe
 
 MAX_TOKENS = 128
-TREE_15, TREE_31, NO_GRAFTS = tree(15, 4, 8), tree(31, 6, 10), {"use_ngram_grafts": False}
+TREE_15, TREE_31, NO_GRAFTS = tree(15, 4, 6), tree(31, 6, 8), {"use_ngram_grafts": False}
 ABLATED = "DSpark, block of 7, Markov bias zeroed"
 SAMPLED = (0.0, 0.7, 1.0)
 SETTINGS = {

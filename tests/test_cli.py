@@ -14,7 +14,7 @@ from forerun.checkpoints.target import Target
 from forerun.cli import main
 from forerun.cli.options import read_prompts
 from forerun.distill import DistillSettings, data, distill, train
-from forerun.distill.calibration import calibration_error, fit_temperatures
+from forerun.distill.calibration import calibration_error, fit_calibration
 from forerun.engine import GenerationStats
 from tests.models import tiny_model, tiny_tokenizer
 
@@ -78,9 +78,10 @@ def test_calibration_undoes_overconfidence():
     generator = torch.Generator().manual_seed(0)
     logits = torch.randn(20_000, 2, generator=generator)
     survived = (torch.rand(20_000, 2, generator=generator) < logits.sigmoid()).cumprod(1).bool()
-    claimed = (logits * 2).sigmoid().cumprod(1)
+    claimed = (logits * 2 + 1).sigmoid().cumprod(1)
     assert calibration_error(claimed[:, 0], survived[:, 0]) > 0.05
-    assert fit_temperatures(claimed, survived) == pytest.approx([2, 2], rel=0.15)
+    temperatures, offsets = fit_calibration(claimed, survived)
+    assert temperatures + offsets == pytest.approx([2, 2, -0.5, -0.5], abs=0.2)
 
 
 @pytest.mark.parametrize("stage", ["Generating", "Training"])

@@ -153,15 +153,17 @@ def test_the_reference_backbone_equals_transformers():
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
 
 
-def test_calibration_divides_each_positions_confidence_logit(tmp_path):
+def test_calibration_rescales_each_positions_confidence_logit(tmp_path):
     survivals = []
     for temperature in (1.0, 2.0):
         llm = load(tmp_path, *deepspec())
-        llm.draft_model.calibrate([temperature, 1, 1, 1])
+        llm.draft_model.calibrate([temperature, 1, 1, 1], [temperature - 1, 0, 0, 0])
         records = record_drafts(llm)
         llm.generate(PROMPTS[1], SamplingParams(temperature=0, max_tokens=1))
         survivals.append(records[0][2].survival[0, 0])
-    assert float(survivals[1].logit()) == pytest.approx(float(survivals[0].logit()) / 2, abs=1e-5)
+    assert float(survivals[1].logit()) == pytest.approx(
+        float(survivals[0].logit()) / 2 + 1, abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("fault", ["delete", "rename", "reshape"])

@@ -115,6 +115,7 @@ class DSparkRecord(_Record):
     head_dim: PositiveInt
     markov_rank: PositiveInt
     confidence_temperatures: tuple[PositiveFloat, ...]
+    confidence_offsets: tuple[float, ...]
 
     def build(self, target: Target, vocabulary: Vocabulary) -> DSparkDrafter:
         width, rank = self.target.hidden_size, self.markov_rank
@@ -141,7 +142,7 @@ class DSparkRecord(_Record):
             confidence_inputs=width + rank,
             shortcut=ContextShortcut(self.block_size, width),
         )
-        drafter.calibrate(self.confidence_temperatures)
+        drafter.calibrate(self.confidence_temperatures, self.confidence_offsets)
         return drafter
 
 

@@ -49,14 +49,21 @@ def calibration_error(predicted: Tensor, happened: Tensor) -> float:
     return float(gaps.abs().sum() / max(len(predicted), 1))
 
 
-def fit_temperatures(survival: Tensor, survived: Tensor) -> list[float]:
-    """Fits each position in turn, for the least error in its survival. Both are [steps, N]."""
+def fit_calibration(survival: Tensor, survived: Tensor) -> tuple[list[float], list[float]]:
+    """Each position's likeliest temperature and offset, on the steps that reached it.
+
+    A temperature alone can't correct a head that is more often right in training than after.
+    Both arguments are [steps, N].
+    """
     confidence = survival / F.pad(survival[:, :-1], (1, 0), value=1).clamp(min=1e-30)
-    # The nearest to 1 come first, and so win a tie.
-    grid = [round(2 ** (step / 16), 3) for step in sorted(range(-24, 25), key=abs)]
-    temperatures, so_far = [], torch.ones(len(survival))
-    for logits, happened in zip(confidence.logit(1e-6).T, survived.T, strict=True):
-        errors = [calibration_error(so_far * (logits / t).sigmoid(), happened) for t in grid]
-        temperatures.append(grid[errors.index(min(errors))])
-        so_far = so_far * (logits / temperatures[-1]).sigmoid()
-    return temperatures
+    reached = F.pad(survived[:, :-1], (1, 0), value=True)
+    grid = torch.cartesian_prod(2 ** (torch.arange(-12, 13) / 8), torch.arange(-20, 21) / 10)
+    temperatures, offsets = grid.T[..., None]
+    # A weak prior settles a position that few steps reached.
+    prior = (temperatures.log() ** 2 + offsets**2)[:, 0]
+    best = []
+    for logits, happened, rows in zip(confidence.logit(1e-6).T, survived.T, reached.T, strict=True):
+        signs = 2 * happened[rows].float() - 1
+        likelihood = F.logsigmoid(signs * (logits[rows] / temperatures + offsets)).sum(1)
+        best.append([round(value, 3) for value in grid[(likelihood - prior).argmax()].tolist()])
+    return [temperature for temperature, _ in best], [offset for _, offset in best]

@@ -12,6 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from forerun.checkpoints.distilled import TargetRecord
 from forerun.checkpoints.target import Target
 from forerun.config import SamplingParams
 from forerun.distill.prompts import write_prompts
@@ -131,13 +132,14 @@ def generate_data(
         )
 
     folder.mkdir(parents=True, exist_ok=True)
+    identity = TargetRecord.of(target).model_dump_json()
     num_shards = -(-num_prompts // SHARD_PROMPTS)
     examples: list[Example] = []
     for shard in range(num_shards):
         report(len(examples), num_prompts)
         given = list(prompts[shard::num_shards])
         seeds = [seed * num_prompts + index for index in range(shard, num_prompts, num_shards)]
-        recipe = json.dumps([target.source, given, seeds, max_tokens]).encode()
+        recipe = json.dumps([identity, given, seeds, max_tokens]).encode()
         path = folder / f"data-{hashlib.sha256(recipe).hexdigest()[:16]}.safetensors"
         if not _has_features(path, features):
             texts = given + write_prompts(llm, seeds[len(given) :])

@@ -24,7 +24,7 @@ from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import WEIGHTS, read_json, stored_tensors
 from forerun.checkpoints.vocabulary import target_vocabulary
 from forerun.distill.batch import Batch
-from forerun.distill.calibration import fit_temperatures, observe
+from forerun.distill.calibration import fit_calibration, observe
 from forerun.distill.data import Example, generate_data
 from forerun.distill.objectives import Teacher, dspark_loss, mtp_loss
 from forerun.distill.train import agreement_on, train
@@ -117,8 +117,8 @@ def distill(
     save_distilled(out, record, tensors)
     if settings.method == "dspark":
         report("Calibrating", 0, 1, "")
-        temperatures = _calibrate(out, target, held_out, settings.max_tokens)
-        save_distilled(out, record.model_copy(update=temperatures), tensors)
+        calibration = _calibrate(out, target, held_out, settings.max_tokens)
+        save_distilled(out, record.model_copy(update=calibration), tensors)
         report("Calibrating", 1, 1, "")
     return agreement_on(loss_of, held_out, target.device)
 
@@ -164,6 +164,7 @@ def _describe(
         head_dim=config.hidden_size // heads // 2 * 2,
         markov_rank=min(256, config.hidden_size),
         confidence_temperatures=(1.0,) * settings.block_size,
+        confidence_offsets=(0.0,) * settings.block_size,
         **shared,
     )
 
@@ -189,5 +190,5 @@ def _calibrate(
     drafter = load_drafter(str(out), target)
     assert isinstance(drafter, DSparkDrafter)
     prompts = [example.tokens[: example.prompt_len].tolist() for example in examples]
-    temperatures = fit_temperatures(*observe(target, drafter, prompts, max_tokens))
-    return {"confidence_temperatures": tuple(temperatures)}
+    temperatures, offsets = fit_calibration(*observe(target, drafter, prompts, max_tokens))
+    return {"confidence_temperatures": tuple(temperatures), "confidence_offsets": tuple(offsets)}

@@ -99,13 +99,21 @@ class DSparkDrafter(nn.Module):
             nn.ModuleDict({"proj": nn.Linear(confidence_inputs, 1)}) if confidence_inputs else None
         )
         self._confidence_reads_token = confidence_inputs > hidden_size
-        self.confidence_temperatures = (1.0,) * block.num_drafts
+        self.calibrate([1.0] * block.num_drafts)
 
-    def calibrate(self, temperatures: Sequence[float]) -> None:
-        """Sets what each position's confidence logit is divided by."""
-        if len(temperatures) != self.block.num_drafts or min(temperatures) <= 0:
-            raise ValueError(f"calibration needs {self.block.num_drafts} positive temperatures")
-        self.confidence_temperatures = tuple(temperatures)
+    def calibrate(self, temperatures: Sequence[float], offsets: Sequence[float] = ()) -> None:
+        """Sets what each position's confidence logit is divided by, and what is then added."""
+        size = self.block.num_drafts
+        if len(temperatures) != size or min(temperatures) <= 0 or len(offsets) not in (0, size):
+            raise ValueError(f"calibration needs {size} positive temperatures, and as many offsets")
+        self._calibration = list(zip(temperatures, offsets or [0.0] * size, strict=True))
+
+    def confidence(self, step: MarkovStep, position: int) -> Tensor | None:
+        """The calibrated chance that a position is accepted, if those before it are."""
+        temperature, offset = self._calibration[position]
+        return (
+            None if step.confidence is None else (step.confidence / temperature + offset).sigmoid()
+        )
 
     def store_context(self, features: Tensor, positions: Tensor, attn_metadata: Any) -> Tensor:
         """Puts the target's `features` [T, F] in every layer's cache, and returns their context."""

@@ -78,10 +78,7 @@ class DSparkWorker(SpecWorkerBase):
         tokens, state = accepted.newest, drafter.first_state(block[:, 0])
         for depth in range(step.draft_len):
             markov = drafter.follow(tokens, block[:, depth], state)
-            confidence, state = markov.confidence, markov.state
-            if confidence is not None:
-                scaled = confidence / drafter.confidence_temperatures[depth]
-                confidence = scaled.sigmoid()
+            confidence, state = drafter.confidence(markov, depth), markov.state
             tokens = chain.draw(drafter.logits(unbiased[:, depth], markov), confidence)
         return chain.drafts()
 
