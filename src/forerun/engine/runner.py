@@ -22,10 +22,13 @@ from forerun.host import (
     Work,
     WorkerOutput,
     lay_out_step,
+    plan_step,
     shape_step,
 )
 from forerun.host.graphs import Capture, StepGraphs
 from forerun.workers import SpecWorkerBase, phase
+
+Batch = Sequence[tuple[Request, Work]]
 
 
 class Runner:
@@ -47,10 +50,15 @@ class Runner:
         """From now on, replays decode steps that have no token mask."""
         self.graphs = StepGraphs(self.table, self.forward, capture)
 
-    def run(self, batch: Sequence[tuple[Request, Work]], drafting: DraftScheduler) -> None:
+    def run(self, batch: Batch, drafting: DraftScheduler) -> None:
         """Runs a scheduled step. If it runs out of memory, nothing has changed."""
+        draft_len, budget = drafting.plan(len(batch))
+        if budget and len(batch) > 1 and self.table.device.type == "cpu" and self.graphs is None:
+            batch = self._with_exact_rows(batch, budget)
+        # Attention pads neighbours to a common shape, so put like with like.
+        batch = sorted(batch, key=lambda entry: (entry[1].num_rows, entry[1].start))
         requests, work = zip(*batch, strict=True)
-        shape = self.shape(work, *drafting.plan(len(work)))
+        shape = self.shape(work, draft_len, budget)
         masks = StepMasks(requests) if any(request.token_mask for request in requests) else None
         if self.graphs is not None and masks is None and self.graphs.can_run(shape):
             output = self.graphs.run(shape)
@@ -60,6 +68,12 @@ class Runner:
         # The step has taken effect, so it must not be repeated for the sake of statistics.
         with suppress(torch.OutOfMemoryError):
             drafting.observe(shape, output)
+
+    def _with_exact_rows(self, batch: Batch, budget: int) -> Batch:
+        """A CPU's attention pays for a request's bound on rows, and reading the shares is free."""
+        step = plan_step(self.table, [work for _, work in batch], draft_budget=budget)
+        counts = zip(batch, step.layout.row_counts.tolist(), strict=True)
+        return [(request, work._replace(num_rows=rows)) for (request, work), rows in counts]
 
     def shape(self, work: Sequence[Work], draft_len: int, budget: int | None) -> StepShape:
         return shape_step(self.table, work, draft_len=draft_len, draft_budget=budget, defer=True)

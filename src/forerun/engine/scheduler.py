@@ -55,8 +55,7 @@ class Scheduler:
             else:
                 continue
             batch.append((request, work))
-        # Attention pads neighbours to a common shape, so put like with like.
-        return sorted(batch, key=lambda entry: (entry[1].num_rows, entry[1].start))
+        return batch
 
     def retire(self) -> None:
         """Offers the pages that are now final, and frees the requests that have ended."""

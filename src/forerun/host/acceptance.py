@@ -13,6 +13,9 @@ OUTCOME_MEMORY = 512
 BINS = 12
 # How many trials the drafter's own estimate is worth, against those that were seen.
 PRIOR_TRIALS = 8.0
+# Easy tokens come in runs. A run that is cut short gives the next step an easy start, so a draft
+# past the first adds less than its own chance.
+DEEP_DRAFT_WORTH = 0.8
 
 
 class AcceptanceModel:
@@ -58,7 +61,7 @@ class AcceptanceModel:
         rows = -1 - torch.arange(groups * batch) % self.num_samples
         survival, order = self._survival[rows].view(groups, -1).sort(descending=True)
         depths = self._depths[rows].view(groups, -1).gather(1, order)
-        chances = self._calibrated(survival)
+        chances = self._calibrated(survival) * torch.where(depths > 1, DEEP_DRAFT_WORTH, 1)
 
         exists = (depths <= torch.arange(1, self._max_depth + 1)[:, None, None]) & (survival > 0)
         places = (exists.cumsum(2) - 1).clamp(min=0)

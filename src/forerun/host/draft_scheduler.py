@@ -141,5 +141,5 @@ class DraftScheduler:
 
 def _candidate_budgets(most: int, batch: int) -> list[int]:
     """Budgets that fill a step to a round number of rows, which is where kernels are fastest."""
-    rows = {factor << shift for factor in (4, 5, 6, 7) for shift in range(most.bit_length() + 12)}
-    return sorted({n - batch for n in rows | {2, 3} if 0 < n - batch < most} | {most})
+    rows = {factor << shift for factor in (2, 3) for shift in range(most.bit_length() + 12)}
+    return sorted({n - batch for n in rows if 0 < n - batch < most} | {most})

@@ -11,6 +11,8 @@ from forerun.kernels.attention.plan import DISCARD_CELL, ZERO_CELL, AttentionKin
 
 # Requests are gathered in groups of about this many cells, which stay in the CPU's cache.
 GROUP_CELLS = 4096
+# One more group costs about as much as this many rows of padding.
+GROUP_PADDING_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -79,8 +81,9 @@ def _plan_groups(
     layout = plan.layout
     device = layout.slots.device
     head_ids = torch.arange(heads, device=device)
-    groups = []
+    groups, padded_rows = [], []
     for members, num_queries, num_cells in _neighbours(plan):
+        padded_rows += [num_queries] * (members.stop - members.start)
         # A request with fewer rows repeats its last one.
         rows = layout.offsets[members, None] + torch.arange(num_queries, device=device)
         rows = torch.minimum(rows, layout.last_rows[members, None])
@@ -96,19 +99,22 @@ def _plan_groups(
                 bias=bias.repeat(1, heads // kv_heads, 1)[:, None],
             )
         )
-    limits = torch.tensor(layout.row_limits, device=device)
+    limits = torch.tensor(padded_rows, device=device)
     firsts = ((limits.cumsum(0) - limits) * heads)[layout.requests] + layout.ranks
     return groups, (firsts[:, None] + head_ids * limits[layout.requests, None]).flatten()
 
 
 def _neighbours(plan: PagedPlan) -> Iterator[tuple[slice, int, int]]:
-    """Splits the batch into runs with one row limit: (requests, rows each, cells each)."""
-    row_limits, cell_limits = plan.layout.row_limits, plan.cell_limits
-    first, widest = 0, 0
-    for index, cells in enumerate(cell_limits):
-        too_large = (index - first + 1) * max(widest, cells) > GROUP_CELLS
-        if index > first and (too_large or row_limits[index] != row_limits[first]):
-            yield slice(first, index), row_limits[first], widest
-            first, widest = index, 0
-        widest = max(widest, cells)
-    yield slice(first, len(cell_limits)), row_limits[first], widest
+    """Splits the batch into runs of similar row limits: (requests, rows each, cells each)."""
+    first = tallest = widest = own_rows = 0
+    for index, (rows, cells) in enumerate(
+        zip(plan.layout.row_limits, plan.cell_limits, strict=True)
+    ):
+        size = index - first + 1
+        too_large = size * max(widest, cells) > GROUP_CELLS
+        too_ragged = size * max(tallest, rows) - own_rows - rows > GROUP_PADDING_ROWS
+        if index > first and (too_large or too_ragged):
+            yield slice(first, index), tallest, widest
+            first, tallest, widest, own_rows = index, 0, 0, 0
+        tallest, widest, own_rows = max(tallest, rows), max(widest, cells), own_rows + rows
+    yield slice(first, len(plan.cell_limits)), tallest, widest
