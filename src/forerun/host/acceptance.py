@@ -15,7 +15,7 @@ BINS = 12
 PRIOR_TRIALS = 8.0
 # Easy tokens come in runs. A run that is cut short gives the next step an easy start, so a draft
 # past the first adds less than its own chance.
-DEEP_DRAFT_WORTH = 0.8
+DEEP_DRAFT_WORTH = 0.88
 
 
 class AcceptanceModel:

@@ -20,7 +20,9 @@ With neither drafts nor depth, it is that of plain decoding."""
 MIN_SAMPLES = 16
 REPLAN_STEPS = 16
 # This share of the time goes on finding out whether more drafts would now pay.
-PROBE_SHARE = 0.005
+PROBE_SHARE = 0.01
+# While drafting pays, a probe's drafts earn back most of their cost, so there can be more probes.
+DRAFTING_PROBE_SHARE = 0.03
 PROBE_DRAFTS = 4
 
 
@@ -118,7 +120,7 @@ class DraftScheduler:
         # A probe drafts at full depth, and its next step verifies more than is thought to pay.
         generous = budget + max(PROBE_DRAFTS, budget // 2)
         usual = cost(batch, budget, depth)
-        self._probe_credit += PROBE_SHARE * usual
+        self._probe_credit += usual * (DRAFTING_PROBE_SHARE if depth else PROBE_SHARE)
         is_due = self._probe_credit >= cost(batch, generous, self._max_depth) - usual
         was_probing = self._is_probing
         self._is_probing = is_due or self._model.num_samples < MIN_SAMPLES
