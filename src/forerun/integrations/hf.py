@@ -66,14 +66,14 @@ def hf_generate(config: DecodingConfig | None, **llm_options: Any) -> Callable[.
                 results.append(llm.submit(prompt, _params(generation_config, input_ids.shape[1])))
             # With no end token, `generate` lets a stopped row run on in place of padding it.
             pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
-            pad = generation_config._pad_token_tensor if pads else None  # type: ignore[attr-defined]
+            pad = generation_config._pad_token_tensor if pads else None
             streamer = arguments.get("streamer")
             sequences = _decode(llm, results, input_ids, pad, stopping_criteria, streamer)
         finally:
             for result in results:
                 llm.abort(result)
         if generation_config.return_dict_in_generate:
-            return GenerateDecoderOnlyOutput(sequences=sequences)
+            return GenerateDecoderOnlyOutput(sequences=sequences)  # type: ignore[arg-type]
         return sequences
 
     return speculate
