@@ -210,6 +210,7 @@ def test_errors_take_one_line_and_name_the_cause(model, head, tmp_path):
         weights = shutil.copytree(source, tmp_path / source.name) / "model.safetensors"
         weights.write_bytes(weights.read_bytes()[:-100])
     for arguments, cause in [
+        (["generate", "./absent", "a"], "absent is not a folder"),
         (["generate", model, " "], "prompt is empty"),
         (["generate", model, "x" * 600], "max_seq_len=512"),
         (["generate", model, "a", "--top-p", 2], "top_p"),

@@ -21,7 +21,7 @@ def find_file(source: str, name: str) -> Path | None:
     path = Path(source)
     # The oldest hub ids, such as gpt2, have no owner.
     could_be_id = len(path.parts) == 1 or (len(path.parts) == 2 and not path.parent.is_dir())
-    if not path.is_dir() and (path.exists() or not could_be_id):
+    if not path.is_dir() and (path.exists() or source.startswith(".") or not could_be_id):
         raise FileNotFoundError(f"{source} is not a folder, nor a hub id of the form owner/name")
     found = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
     return None if found is None else Path(found)

@@ -176,5 +176,5 @@ class DSparkDrafter(nn.Module):
         if markov.biases_hidden:
             return self.vocabulary.head(unbiased + markov.markov_w2(features))
         # The sum is the product's epilogue, so the bias never exists as a row of its own.
-        rows = unbiased.flatten(0, -2).addmm(features.flatten(0, -2), markov.markov_w2.weight.T)
-        return rows.view(unbiased.shape)
+        rows = unbiased.flatten(0, -2).to(features.dtype)
+        return rows.addmm(features.flatten(0, -2), markov.markov_w2.weight.T).view(unbiased.shape)
