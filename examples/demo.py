@@ -4,11 +4,11 @@ import sys
 import time
 from pathlib import Path
 
-from forerun import LLM, MTPDecodingConfig, SamplingParams
+from forerun import LLM, DSparkDecodingConfig, SamplingParams
 from forerun.engine import Generation
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-HEAD = Path(__file__).parent / "drafters" / "smollm2-135m-mtp"
+DRAFTER = Path(__file__).parent / "drafters" / "smollm2-135m-dspark"
 QUESTION = "Write a Python function that merges two sorted lists."
 
 
@@ -24,7 +24,7 @@ def answer(llm: LLM, question: str, show: bool) -> tuple[Generation, float]:
 
 def main() -> None:
     question = " ".join(sys.argv[1:]) or QUESTION
-    config = MTPDecodingConfig(speculative_model=HEAD, use_dynamic_tree=True)
+    config = DSparkDecodingConfig(speculative_model=DRAFTER, use_dynamic_tree=True)
     speculative = LLM(MODEL, config, max_batch_size=1)
     plain = LLM(speculative.target, tokenizer=speculative.tokenizer, max_batch_size=1)
 
