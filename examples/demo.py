@@ -34,10 +34,13 @@ def main() -> None:
     print(f"\n\n{'':12}{'tokens/step':>12}{'tokens/s':>10}")
     for name, result, rate in [("plain", slow, slow_rate), ("speculative", fast, fast_rate)]:
         print(f"{name:12}{result.stats.tokens_per_step:12.2f}{rate:10.1f}")
-    verdict = "The same answer"
-    if fast.token_ids != slow.token_ids:
-        verdict = "Rounding flipped a near-tie (see docs/lossless.md), so another answer"
-    print(f"\n{verdict}, {fast_rate / slow_rate:.2f} times as fast.")
+    print(f"\nSpeculation is {fast_rate / slow_rate:.2f} times as fast.")
+    pairs = enumerate(zip(fast.token_ids, slow.token_ids, strict=False))
+    if parting := [index for index, (ours, theirs) in pairs if ours != theirs]:
+        print(f"The first {parting[0]} tokens are the same. Then bfloat16's rounding parts them:")
+        print("see docs/lossless.md.")
+    else:
+        print("The answers are the same.")
 
 
 if __name__ == "__main__":
