@@ -17,14 +17,7 @@ from forerun.checkpoints.target import Target
 from forerun.config import SamplingParams
 from forerun.distill.prompts import write_prompts
 from forerun.engine import LLM
-from forerun.host import (
-    AttentionMetadata,
-    FeatureLayer,
-    Phase,
-    SpecMetadata,
-    WorkerNeeds,
-    WorkerOutput,
-)
+from forerun.host import FeatureLayer, Phase, WorkerNeeds
 from forerun.workers import PlainWorker
 
 SHARD_PROMPTS = 512
@@ -62,22 +55,15 @@ class _Recorder(PlainWorker):
         self.features = features
         self.recordings: list[_Recording] = []
         self._by_slot: dict[int, _Recording] = {}
+        self.register_forward_pre_hook(_Recorder._record)
 
     def needs(self, draft_model: Any) -> WorkerNeeds:
         return replace(
             super().needs(draft_model), feature_layers=self.features, prefix_lookahead=None
         )
 
-    def _forward_impl(
-        self,
-        input_ids: Tensor,
-        position_ids: Tensor,
-        hidden_states: Tensor,
-        logits: Tensor,
-        attn_metadata: AttentionMetadata,
-        spec_metadata: SpecMetadata,
-        draft_model: Any,
-    ) -> WorkerOutput:
+    def _record(self, arguments: tuple[Any, ...]) -> None:
+        input_ids, _, hidden_states, _, _, spec_metadata, _ = arguments
         sizes = [work.num_rows for work in spec_metadata.work]
         rows = input_ids.cpu().split(sizes), hidden_states.cpu().split(sizes)
         for work, tokens, states in zip(spec_metadata.work, *rows, strict=True):
@@ -89,15 +75,6 @@ class _Recorder(PlainWorker):
             recording.states.append(states)
             if work.phase == Phase.LAST_CHUNK:
                 recording.prompt_len = work.start + work.num_rows
-        return super()._forward_impl(
-            input_ids,
-            position_ids,
-            hidden_states,
-            logits,
-            attn_metadata,
-            spec_metadata,
-            draft_model,
-        )
 
 
 def generate_data(
