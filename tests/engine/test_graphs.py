@@ -17,9 +17,9 @@ PARAMS = [
 ]
 
 
-def graphed_llm(worker, device, **options):
+def graphed_llm(worker, device, model=None, **options):
     on_gpu = device.type == "cuda"
-    model = tiny_model("gemma3_text", torch.float32)
+    model = model or tiny_model("gemma3_text", torch.float32)
     llm = tiny_llm(worker, model, device=device, cuda_graphs=on_gpu, max_seq_len=48, **options)
     if not on_gpu:
         llm.runner.use_graphs(capture_on_cpu)
@@ -30,6 +30,8 @@ def graphed_llm(worker, device, **options):
 def test_replayed_steps_give_what_eager_ones_do(worker, native_device):
     graphed, eager = graphed_llm(worker, native_device), graphed_llm(worker, native_device)
     eager.runner.graphs = None
+    # A step that ran ahead would share its budget with requests that have just ended.
+    graphed.scheduler.reserve_ahead = lambda bounds: False
     results = []
     for llm in (graphed, eager):
         plans = itertools.cycle([(3, None)] * 4 + [(2, 6)] * 3 + [(0, 0)] * 4)

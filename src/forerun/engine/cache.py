@@ -8,6 +8,7 @@ from torch import Tensor
 
 from forerun.checkpoints.attention import CacheKey
 from forerun.engine.pages import PAGE_SIZE, PagePool, pages_for
+from forerun.host.graphs import upload
 from forerun.kernels.attention import PADDING_PAGE, RESERVED_PAGES
 
 
@@ -50,7 +51,7 @@ class PagedCache:
             return False
         owned, listed = self.pages.owned[slot], self._listed[slot]
         if len(owned) > listed:
-            self.page_table[slot, listed : len(owned)] = torch.tensor(owned[listed:])
+            self.page_table[slot, listed : len(owned)] = upload(owned[listed:], self._device)
             self._listed[slot] = len(owned)
         return True
 

@@ -18,6 +18,7 @@ from forerun.checkpoints.updates import update_weights
 from forerun.config import DecodingConfig, SamplingParams
 from forerun.engine.attention import AttentionBackend
 from forerun.engine.cache import PagedCache
+from forerun.engine.pipeline import Pipeline
 from forerun.engine.request import Request, TokenMask
 from forerun.engine.results import Generation, StreamUpdate
 from forerun.engine.runner import Runner
@@ -128,6 +129,7 @@ class LLM:
             target.eos_token_ids,
             prefix_caching and not target.is_recurrent,
         )
+        self._pipeline = Pipeline(self.scheduler, self.runner)
         is_adaptive = DraftScheduler.is_adaptive(self.worker.config, needs)
         cost = MeasuredStepCost(self.runner) if is_adaptive else None
         self.draft_scheduler = DraftScheduler(self.worker.config, needs, cost, target.ranks)
@@ -232,14 +234,12 @@ class LLM:
     def step(self) -> bool:
         """Runs one step, and returns whether requests remain. If it raises, call it again."""
         try:
-            with torch.no_grad():
-                if batch := self.scheduler.schedule():
-                    self.runner.run(batch, self.draft_scheduler)
+            self._pipeline.advance(self.draft_scheduler)
         except torch.OutOfMemoryError:
             raise
         except BaseException:
             # An interrupt can land between any two writes, so start again from the tokens alone.
-            self.scheduler.restart()
+            self._pipeline.restart()
             raise
         self._retire()
         return bool(self.scheduler.running or self.scheduler.waiting)
@@ -261,7 +261,7 @@ class LLM:
         keep their tokens, and prefill them again.
         """
         update_weights(self.target, self.draft_model, target or {}, drafter or {})
-        self.scheduler.restart()
+        self._pipeline.restart()
 
     def encode_chat(self, messages: Conversation, **template_options: Any) -> list[int]:
         """The token ids of a conversation under the chat template, up to the model's turn."""

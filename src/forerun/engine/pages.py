@@ -53,9 +53,13 @@ class PagePool:
             self._take(slot, page)
         return len(self.owned[slot]) * PAGE_SIZE
 
+    def missing(self, slot: int, cells: int) -> int:
+        """How many more pages a slot needs for that many cells."""
+        return max(pages_for(cells) - len(self.owned[slot]), 0)
+
     def grow(self, slot: int, cells: int, spare_pages: int = 0) -> bool:
         """Grows a slot to that many cells, unless that leaves fewer than `spare_pages` free."""
-        missing = pages_for(cells) - len(self.owned[slot])
+        missing = self.missing(slot, cells)
         if missing + spare_pages > self.free_pages:
             return False
         for _ in range(missing):

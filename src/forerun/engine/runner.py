@@ -1,21 +1,18 @@
-"""One step of the engine: the target's pass, the worker, and recording what they gave."""
+"""Launching one step of the engine: the target's pass, and the worker."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from forerun.checkpoints.target import Target
 from forerun.engine.attention import AttentionBackend
+from forerun.engine.launched import LaunchedStep
 from forerun.engine.masks import StepMasks
 from forerun.engine.request import Request
-from forerun.engine.results import TokenLogprobs
 from forerun.host import (
     DraftScheduler,
-    Phase,
     RequestTable,
     SpecMetadata,
     StepShape,
@@ -25,7 +22,7 @@ from forerun.host import (
     plan_step,
     shape_step,
 )
-from forerun.host.graphs import Capture, StepGraphs
+from forerun.host.graphs import Capture, StepGraphs, upload
 from forerun.workers import SpecWorkerBase, phase
 
 Batch = Sequence[tuple[Request, Work]]
@@ -50,8 +47,14 @@ class Runner:
         """From now on, replays decode steps that have no token mask."""
         self.graphs = StepGraphs(self.table, self.forward, capture)
 
-    def run(self, batch: Batch, drafting: DraftScheduler) -> None:
-        """Runs a scheduled step. If it runs out of memory, nothing has changed."""
+    def launch(
+        self, batch: Batch, drafting: DraftScheduler, after: LaunchedStep | None = None
+    ) -> LaunchedStep:
+        """Hands a scheduled step to the device. If it runs out of memory, nothing has changed.
+
+        Args:
+            after: The unrecorded step before this one, if `batch` is its `next_bounds`.
+        """
         draft_len, budget = drafting.plan(len(batch))
         if budget and len(batch) > 1 and self.table.device.type == "cpu" and self.graphs is None:
             batch = self._with_exact_rows(batch, budget)
@@ -59,15 +62,32 @@ class Runner:
         batch = sorted(batch, key=lambda entry: (entry[1].num_rows, entry[1].start))
         requests, work = zip(*batch, strict=True)
         shape = self.shape(work, draft_len, budget)
-        masks = StepMasks(requests) if any(request.token_mask for request in requests) else None
-        if self.graphs is not None and masks is None and self.graphs.can_run(shape):
-            output = self.graphs.run(shape)
-        else:
-            output = self.forward(shape, torch.tensor(shape.work, device=self.table.device), masks)
-        _record(requests, shape, output, masks.errors if masks else {})
-        # The step has taken effect, so it must not be repeated for the sake of statistics.
-        with suppress(torch.OutOfMemoryError):
-            drafting.observe(shape, output)
+        if any(request.token_mask for request in requests):
+            masks = StepMasks(requests)
+            output = self.forward(shape, upload(shape.work, self.table.device), masks)
+            return LaunchedStep(requests, shape, output, masks.errors, is_graphed=False)
+        output = self.execute(shape, None if after is None else after.next_starts(requests))
+        return LaunchedStep(requests, shape, output, {}, self._graphs_for(shape) is not None)
+
+    def execute(self, shape: StepShape, starts: Tensor | None = None) -> WorkerOutput:
+        """Runs a step as a graph if it can be one, and otherwise eagerly. The host doesn't wait.
+
+        Args:
+            starts: As in `StepGraphs.run`, and only for a graph.
+        """
+        if (graphs := self._graphs_for(shape)) is not None:
+            return graphs.run(shape, starts)
+        assert starts is None
+        return self.forward(shape, upload(shape.work, self.table.device))
+
+    def warm_up(self, shape: StepShape) -> None:
+        """Runs a made-up step until `execute` has nothing left to compile or capture for it."""
+        self.execute(shape)
+        while (graphs := self._graphs_for(shape)) is not None and not graphs.is_captured(shape):
+            self.execute(shape)
+
+    def _graphs_for(self, shape: StepShape) -> StepGraphs | None:
+        return self.graphs if StepGraphs.can_run(shape) else None
 
     def _with_exact_rows(self, batch: Batch, budget: int) -> Batch:
         """A CPU's attention pays for a request's bound on rows, and reading the shares is free."""
@@ -97,52 +117,3 @@ class Runner:
             if self.target.shards is not None:
                 logits = self.target.shards.join(logits, step, self.worker.config.method)
         return *inputs, hidden, logits, attention, step, self.draft_model
-
-
-def _record(
-    requests: Sequence[Request],
-    step: StepShape,
-    output: WorkerOutput,
-    errors: dict[Request, str],
-) -> None:
-    tokens, lengths = output.new_tokens.tolist(), output.new_tokens_lens.tolist()
-    failed = output.error.tolist()
-    drafts, next_drafts = output.verified_drafts.tokens.tolist(), output.next_draft_tokens.tolist()
-    for index, (request, work) in enumerate(zip(requests, step.work, strict=True)):
-        length = lengths[index]
-        if request in errors:
-            request.finish("error", errors[request])
-            continue
-        # The last token of a failed request came from the unusable row; those before it are sound.
-        sound = tokens[index][: length - failed[index]]
-        kept = request.extend(sound, _logprobs(request, output, index, len(sound)))
-        if failed[index] and not request.result.finish_reason:
-            request.finish("error", "the model's logits had a NaN, or allowed no token")
-        if work.phase == Phase.DECODE:
-            request.result.stats.record(_count(drafts[index]), min(kept, length - 1), kept)
-        request.cached += length if work.phase == Phase.DECODE else work.num_rows
-        request.decoding = work.phase != Phase.CHUNK
-        request.waiting_drafts = _count(next_drafts[index])
-        request.backlog = work.backlog + 1 if step.defers else 0
-
-
-def _count(drafts: list[int]) -> int:
-    return len(drafts) - drafts.count(-1)
-
-
-def _logprobs(
-    request: Request, output: WorkerOutput, index: int, length: int
-) -> list[TokenLogprobs]:
-    if (top := request.params.logprobs) is None:
-        return []
-    assert output.logprobs is not None
-    own = output.logprobs[index, :length].tolist()
-    if not top:
-        return [TokenLogprobs(logprob, {}) for logprob in own]
-    assert output.top_tokens is not None
-    assert output.top_logprobs is not None
-    ids, values = output.top_tokens[index].tolist(), output.top_logprobs[index].tolist()
-    return [
-        TokenLogprobs(logprob, dict(zip(ids[rank][:top], values[rank], strict=False)))
-        for rank, logprob in enumerate(own)
-    ]

@@ -1,6 +1,7 @@
 """Which requests run in each step: first come, first served, within the slots and the pages."""
 
 from collections import deque
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 from forerun.engine.cache import PagedCache
@@ -30,6 +31,8 @@ class Scheduler:
         self._prefix_lookahead = table.needs.prefix_lookahead if prefix_caching else None
         self.running: list[Request] = []
         self.waiting: deque[Request] = deque()
+        # The request that last found too few pages, if none has been freed since.
+        self._short_of_pages: Request | None = None
 
     def schedule(self) -> list[tuple[Request, Work]]:
         """One step's work: every decoding request, and up to a chunk's worth of prompts."""
@@ -57,6 +60,29 @@ class Scheduler:
             batch.append((request, work))
         return batch
 
+    def reserve_ahead(self, bounds: Sequence[tuple[Request, Work]]) -> bool:
+        """Reserves pages for the step after the one in flight, unless that step had better wait.
+
+        Args:
+            bounds: The most that each request's work can be, whatever is accepted meanwhile.
+        """
+        if self._has_slot_for_waiting() and self.waiting[0] is not self._short_of_pages:
+            return False
+        # A request has one more token than it has cached.
+        if all(
+            work.start + 1 - len(request.result.prompt_token_ids) >= request.max_tokens
+            for request, work in bounds
+        ):
+            return False
+        # Near the limit, how many drafts fit depends on the true start.
+        if any(work.start + work.num_rows >= self._table.max_seq_len for _, work in bounds):
+            return False
+        pages, lookahead = self._cache.pages, self._table.needs.lookahead_cells
+        cells = [(work.slot, work.start + work.num_rows + lookahead) for _, work in bounds]
+        if sum(pages.missing(*wanted) for wanted in cells) > pages.free_pages:
+            return False
+        return all(self._cache.reserve(*wanted) for wanted in cells)
+
     def retire(self) -> None:
         """Offers the pages that are now final, and frees the requests that have ended."""
         for request in self.running[:]:
@@ -76,14 +102,17 @@ class Scheduler:
         """Trusts nothing but the requests' tokens: each will prefill all that it has again."""
         waiting = set(self.waiting)
         self.waiting.extendleft(one for one in reversed(self.running) if one not in waiting)
-        self.running = []
+        self.running, self._short_of_pages = [], None
         self._cache.reset()
         for slot in range(self._table.padding_slot):
             self._table.release(slot)
 
+    def _has_slot_for_waiting(self) -> bool:
+        return bool(self.waiting) and len(self.running) < self._table.padding_slot
+
     def _admit(self) -> bool:
         self._drop_aborted()
-        if not self.waiting or len(self.running) == self._table.padding_slot:
+        if not self._has_slot_for_waiting():
             return False
         request = self.waiting[0]
         taken = {request.slot for request in self.running}
@@ -98,6 +127,7 @@ class Scheduler:
             cached = self._cache.pages.share(slot, keys)
             # A page to spare for each running request saves a newcomer from instant preemption.
             if not self._cache.reserve(slot, cells, spare_pages=len(self.running)):
+                self._short_of_pages = request
                 return False
             self._table.admit(
                 slot,
@@ -128,6 +158,7 @@ class Scheduler:
         self._table.release(request.slot)
         self._cache.release(request.slot)
         self.running.remove(request)
+        self._short_of_pages = None
 
     def _drop_aborted(self) -> None:
         while self.waiting and self.waiting[0].result.finish_reason:

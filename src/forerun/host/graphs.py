@@ -1,13 +1,16 @@
 """Replaying whole decode steps as graphs: one for each bucket of shapes."""
 
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+import gc
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from forerun.host.requests import RequestTable
 from forerun.host.step import MAX_BACKLOG, Phase, StepShape, Work, WorkerOutput
+from forerun.kernels import backend
 
 Forward = Callable[[StepShape, Tensor], WorkerOutput]
 """A whole step: `lay_out_step` on these arguments, the target's pass, and the worker."""
@@ -17,19 +20,48 @@ Capture = Callable[[Callable[[], WorkerOutput]], tuple[WorkerOutput, Callable[[]
 
 MIN_CONTEXT = 256
 MAX_GRAPHS = 256
+_START_COLUMN = Work._fields.index("start")
 
 
-def capture_on_cuda() -> Capture:
+def upload(values: Sequence[Any], device: torch.device) -> Tensor:
+    """`torch.tensor(values, device=device)`, except that the host doesn't wait for the device."""
+    # torch hands pinned memory out again only once the copies from it are done.
+    staged = torch.tensor(values, device="cpu", pin_memory=device.type == "cuda")
+    return staged.to(device, non_blocking=True)
+
+
+def capture_on_cuda(device: torch.device | None = None) -> Capture:
     """A `Capture` whose graphs share one memory pool, so only the last replay's output is valid."""
-    pool = torch.cuda.graph_pool_handle()
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+    # A pool can't be used again once its last graph has gone.
+    latest: list[torch.cuda.CUDAGraph] = []
 
     def capture(call: Callable[[], WorkerOutput]) -> tuple[WorkerOutput, Callable[[], None]]:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool):
+        with (
+            _no_garbage_collection(),
+            # This selects the device, and restores the caller's stream even if the capture fails.
+            torch.cuda.stream(stream),
+            # The caller's other threads may go on using the GPU.
+            torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
+        ):
             output = call()
+        latest[:] = [graph]
         return output, graph.replay
 
     return capture
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Collecting another engine's graphs would make CUDA calls that a capture forbids."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Graph(NamedTuple):
@@ -53,14 +85,26 @@ class StepGraphs:
     def can_run(shape: StepShape) -> bool:
         return all(work.phase == Phase.DECODE for work in shape.work)
 
-    def run(self, shape: StepShape) -> WorkerOutput:
-        """Runs a step. The output has further rows for padding, and lasts until the next step."""
+    def is_captured(self, shape: StepShape) -> bool:
+        return self._graphs.get(self._key(self._bucket(shape))) is not None
+
+    def run(self, shape: StepShape, starts: Tensor | None = None) -> WorkerOutput:
+        """Runs a step. The output has further rows for padding, and lasts until the next step.
+
+        Only a capture makes the host wait for the device.
+
+        Args:
+            starts: [B], each request's real `Work.start`, if `shape` has only bounds on them.
+        """
         requests, bucket = self._requests, self._bucket(shape)
         padding = Work(requests.padding_slot, Phase.PADDING, 0, 1)
-        work = torch.tensor(shape.work + (padding,) * (len(bucket.work) - len(shape.work)))
-        key = bucket, requests.sampling.signature, requests.counts is None, len(requests.buffers)
+        padded = shape.work + (padding,) * (len(bucket.work) - len(shape.work))
+        work = upload(padded, requests.device)
+        if starts is not None:
+            work[: len(starts), _START_COLUMN] = starts
+        key = self._key(bucket)
         if key not in self._graphs:
-            output = self._forward(bucket, work.to(requests.device))
+            output = self._forward(bucket, work)
             if len(self._graphs) == MAX_GRAPHS:
                 del self._graphs[next(iter(self._graphs))]
             self._graphs[key] = None
@@ -68,7 +112,9 @@ class StepGraphs:
 
         graph = self._graphs[key]
         if graph is None:
-            static = work.to(requests.device)
+            # Later steps write to it, whichever mode they run in.
+            with torch.inference_mode(False):
+                static = work.clone()
             graph = _Graph(static, *self._capture(lambda: self._forward(bucket, static)))
         # Dicts keep their order, so the least recently used graph is the first.
         del self._graphs[key]
@@ -76,6 +122,15 @@ class StepGraphs:
         graph.work.copy_(work)
         graph.replay()
         return graph.output
+
+    def _key(self, bucket: StepShape) -> Hashable:
+        """All that decides which operations a step runs."""
+        requests, sampling = self._requests, self._requests.sampling
+        key = bucket, sampling.signature, requests.counts is None, len(requests.buffers)
+        if backend.uses_triton(requests.tokens):
+            return key
+        # The PyTorch kernels take shapes from these too.
+        return key, sampling.max_top_k, sampling.has_top_p_alone, sampling.max_biased
 
     def _bucket(self, shape: StepShape) -> StepShape:
         requests, work = self._requests, shape.work

@@ -119,7 +119,10 @@ def capture_on_cpu(call: Callable[[], Result]) -> tuple[Result, Callable[[], Non
     Returns:
         The result, whose tensors each replay fills; and the replay.
     """
-    with no_read_back(), _Recording() as recording:
-        result = call()
-    recording.undo()
+    recording = _Recording()
+    try:
+        with no_read_back(), recording:
+            result = call()
+    finally:
+        recording.undo()
     return result, recording.replay
