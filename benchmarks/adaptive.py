@@ -17,7 +17,7 @@ from forerun import (
     SamplingParams,
 )
 from forerun.checkpoints.drafter import load_drafter
-from forerun.checkpoints.packing import PackedLinear
+from forerun.checkpoints.fusion import refresh
 
 # Batch size: (timed batches of prompts, tokens per request).
 LOADS = {1: (6, 48), 4: (3, 48), 16: (1, 64), 64: (1, 32)}
@@ -66,9 +66,7 @@ def _randomised(drafter: torch.nn.Module) -> torch.nn.Module:
     for weight in drafter.parameters():
         if weight.ndim > 1:
             weight.normal_(std=0.02)
-    for module in drafter.modules():
-        if isinstance(module, PackedLinear):
-            module.repack()
+    refresh(drafter.modules())
     return drafter
 
 

@@ -3,6 +3,7 @@ import torch
 
 from forerun import LLM, SamplingParams
 from forerun.checkpoints import packing
+from forerun.checkpoints.fusion import speed_up
 from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import stored_tensors
 from tests.models import (
@@ -28,7 +29,7 @@ def make_llm(monkeypatch):
         model = tiny_model(dtype=torch.float32, seed=seed)
         target = Target(model)
         drafter = randomise(mtp_drafter(target, token_ids=torch.arange(3, 40)), seed)
-        packing.pack_linears(drafter)
+        speed_up(drafter)
         return model, LLM(target, CONFIGS["eagle"], draft_model=drafter)
 
     return make

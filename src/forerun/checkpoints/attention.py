@@ -19,6 +19,11 @@ class CacheKey(NamedTuple):
     is_draft: bool
     number: int
 
+    @classmethod
+    def of(cls, layer: int, draft_cache: int | None) -> "CacheKey":
+        """The cache of the target's `layer`, unless the pass names one of the drafter's."""
+        return cls(False, layer) if draft_cache is None else cls(True, draft_cache)
+
 
 class Attention(Protocol):
     """What is passed to a model as `attn_metadata=`."""
@@ -63,7 +68,7 @@ def _attend(
         sinks=s_aux,
     )
     layer: Any = module.layer_idx
-    cache = CacheKey(False, layer) if draft_cache is None else CacheKey(True, draft_cache)
+    cache = CacheKey.of(layer, draft_cache)
     queries, keys, values = (tensor[0].transpose(0, 1) for tensor in (queries, keys, values))
     return attn_metadata.attend(cache, queries, keys, values, kind)[None], None
 

@@ -8,8 +8,8 @@ from transformers.initialization import no_init_weights
 from forerun.checkpoints.distilled import FORMAT_KEY, load_distilled
 from forerun.checkpoints.dspark import is_dspark, load_dspark
 from forerun.checkpoints.families import family_of
+from forerun.checkpoints.fusion import speed_up
 from forerun.checkpoints.mtp import MTPCheckpoint, load_mtp
-from forerun.checkpoints.packing import pack_linears
 from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import read_json
 from forerun.config import (
@@ -34,7 +34,7 @@ def load_drafter(source: str, target: Target) -> MTPDrafter | DSparkDrafter:
             drafter = load_dspark(source, config, target)
         else:
             return load_mtp(source, target)
-    pack_linears(drafter.eval().requires_grad_(False))
+    speed_up(drafter.eval().requires_grad_(False))
     return drafter
 
 

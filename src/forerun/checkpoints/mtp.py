@@ -10,8 +10,8 @@ from transformers.initialization import no_init_weights
 from transformers.modeling_utils import local_torch_dtype
 
 from forerun.checkpoints.families import MTPFamily, family_of
+from forerun.checkpoints.fusion import speed_up
 from forerun.checkpoints.layers import LentLayers, lend_layer
-from forerun.checkpoints.packing import pack_linears
 from forerun.checkpoints.quantisation import dequantise, fp8_block
 from forerun.checkpoints.support import ATTENTION_LAYERS, FEED_FORWARD_LAYERS
 from forerun.checkpoints.target import Target
@@ -107,7 +107,7 @@ class MTPCheckpoint:
             for name in earlier.keys() & slots[-1].keys():
                 earlier[name].copy_(found[name])
         drafter = MTPDrafter(modules, target_vocabulary(target), target.max_positions)
-        pack_linears(drafter.eval().requires_grad_(False))
+        speed_up(drafter.eval().requires_grad_(False))
         return drafter
 
     def _numbers(self, index: int) -> range:

@@ -14,7 +14,8 @@ from transformers import PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from forerun.checkpoints.attention import IMPLEMENTATION, Attention
-from forerun.checkpoints.packing import linear_of, pack_linears
+from forerun.checkpoints.fusion import speed_up
+from forerun.checkpoints.packing import linear_of
 from forerun.checkpoints.parallel import load_sharded
 from forerun.checkpoints.pretrained import load_pretrained
 from forerun.checkpoints.recurrent import hook_recurrent_layers
@@ -29,6 +30,8 @@ class Target:
     """Runs a causal language model over packed rows.
 
     A model that the caller loaded is left as it was: this runs a copy that shares its weights.
+    `share_weights=False` gives the weights up: they are moved, for speed on a GPU, and the caller's
+    model must not be used again.
 
     Attributes:
         source: The model's hub id or folder, if it has one.
@@ -46,11 +49,15 @@ class Target:
         dtype: str | torch.dtype | None = None,
         device: str | torch.device | None = None,
         tensor_parallel: bool = False,
+        share_weights: bool = True,
     ) -> None:
         if isinstance(dtype, str) and dtype != "auto" and dtype not in DTYPES:
             raise ValueError(f"dtype is {dtype!r}, not one of auto, {', '.join(DTYPES)}")
         wanted = DTYPES.get(dtype) if isinstance(dtype, str) else dtype
         self.model: Any = _own_model(model, wanted, device, tensor_parallel).eval()
+        is_shared = isinstance(model, PreTrainedModel) and _storages(model) & _storages(self.model)
+        if is_shared and not share_weights:
+            model.to("meta")  # type: ignore[union-attr]
         self.source: str = self.model.name_or_path
         self.config = self.model.config.get_text_config()
         self.decoder = self.model.get_decoder()
@@ -67,7 +74,7 @@ class Target:
         probe = probe_layers(self.model, self)
         self.cache_shapes, self.state_shapes = probe.cache_shapes, probe.state_shapes
         self.is_recurrent = bool(self.state_shapes)
-        pack_linears(self.model)
+        speed_up(self.model, may_move=not (is_shared and share_weights))
 
         self.head: Any = self.model.get_output_embeddings()
         self.ranks = Ranks() if tensor_parallel else None
@@ -129,6 +136,10 @@ def _own_model(
         return loaded
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     return _copy_sharing_weights(loaded, dtype, device)
+
+
+def _storages(model: nn.Module) -> set[int]:
+    return {weight.data_ptr() for weight in model.parameters()}
 
 
 def _choose_experts(model: PreTrainedModel) -> None:

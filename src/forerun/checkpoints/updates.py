@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from forerun.checkpoints.packing import PackedLinear
+from forerun.checkpoints.fusion import refresh
 from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import check_tensors, stored_tensors
 from forerun.checkpoints.vocabulary import HeadRows
@@ -39,6 +39,4 @@ def update_weights(
     if isinstance(head, HeadRows):
         head.refresh()
         modules += head.modules()
-    for module in modules:
-        if isinstance(module, PackedLinear):
-            module.repack()
+    refresh(modules)

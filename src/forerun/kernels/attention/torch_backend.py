@@ -11,8 +11,9 @@ from forerun.kernels.attention.plan import DISCARD_CELL, ZERO_CELL, AttentionKin
 
 # Requests are gathered in groups of about this many cells, which stay in the CPU's cache.
 GROUP_CELLS = 4096
-# One more group costs about as much as this many rows of padding.
-GROUP_PADDING_ROWS = 8
+# In units of one row's attention to one cell: the cost of fetching a cell, and of one more group.
+CELL_COST = 6
+GROUP_COST = 2500
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class _Group:
     query_heads: Tensor  # [G * KV heads * heads per KV head * Q], into the flattened queries
     cells: Tensor  # [G * L], into the pool
     bias: Tensor  # [G, 1, heads per KV head * Q, L], 0 or -inf
+    gathered: Tensor  # [G * L, KV heads, Dk + Dv], in memory that all groups and layers reuse
+    keys: Tensor  # [G, KV heads, L, Dk], a view of that
+    values: Tensor  # [G, KV heads, L, Dv], likewise
 
 
 def store_kv(keys: Tensor, values: Tensor, cache: Tensor, plan: PagedPlan) -> None:
@@ -30,21 +34,19 @@ def store_kv(keys: Tensor, values: Tensor, cache: Tensor, plan: PagedPlan) -> No
 
 def paged_attention(queries: Tensor, cache: Tensor, plan: PagedPlan, kind: AttentionKind) -> Tensor:
     num_rows, heads, key_size = queries.shape
-    kv_heads, cell_size = cache.shape[1:]
-    signature = (heads, kv_heads, kind.window, kind.causal, queries.dtype)
+    signature = (heads, key_size, cache.shape, kind.window, kind.causal, queries.dtype)
     if signature not in plan.shared:
-        plan.shared[signature] = _plan_groups(plan, heads, kv_heads, kind, queries.dtype)
+        plan.shared[signature] = _plan_groups(plan, heads, key_size, cache, kind)
     groups, sources = plan.shared[signature]
 
     flat_queries = queries.reshape(-1, key_size)
     outputs = []
     for group in groups:
-        size = len(group.bias)
         # The heads that share a KV head attend as extra rows, so that KV is read once.
-        query = flat_queries.index_select(0, group.query_heads).view(size, kv_heads, -1, key_size)
-        cells = cache.index_select(0, group.cells).view(size, -1, kv_heads, cell_size)
-        key, value = cells.transpose(1, 2).split([key_size, cell_size - key_size], dim=-1)
-        outputs.append(_attend(query, key, value, group.bias, kind).flatten(0, 2))
+        query = flat_queries.index_select(0, group.query_heads)
+        query = query.view(*group.keys.shape[:2], -1, key_size)
+        torch.index_select(cache, 0, group.cells, out=group.gathered)
+        outputs.append(_attend(query, group.keys, group.values, group.bias, kind).flatten(0, 2))
     joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
     return joined.index_select(0, sources).view(num_rows, heads, -1)
 
@@ -75,15 +77,19 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, kind: Atten
 
 
 def _plan_groups(
-    plan: PagedPlan, heads: int, kv_heads: int, kind: AttentionKind, dtype: torch.dtype
+    plan: PagedPlan, heads: int, key_size: int, cache: Tensor, kind: AttentionKind
 ) -> tuple[list[_Group], Tensor]:
     """Returns the groups, and [T * heads]: where each row's heads lie in their joined outputs."""
-    layout = plan.layout
+    layout, (kv_heads, cell_size) = plan.layout, cache.shape[1:]
     device = layout.slots.device
     head_ids = torch.arange(heads, device=device)
+    runs = list(_neighbours(plan))
+    most_cells = max((members.stop - members.start) * cells for members, _, cells in runs)
+    scratch = cache.new_empty(most_cells, kv_heads, cell_size)
     groups, padded_rows = [], []
-    for members, num_queries, num_cells in _neighbours(plan):
-        padded_rows += [num_queries] * (members.stop - members.start)
+    for members, num_queries, num_cells in runs:
+        size = members.stop - members.start
+        padded_rows += [num_queries] * size
         # A request with fewer rows repeats its last one.
         rows = layout.offsets[members, None] + torch.arange(num_queries, device=device)
         rows = torch.minimum(rows, layout.last_rows[members, None])
@@ -91,12 +97,17 @@ def _plan_groups(
         pool_cells = plan.pool_cells(layout.slots[members, None], cells)
         stored = cells <= layout.cells[rows[:, -1:]]
         visible = layout.visible(rows, num_cells, kind.window, kind.causal)
-        bias = torch.where(visible, 0.0, -torch.inf).to(dtype)
+        bias = torch.where(visible, 0.0, -torch.inf).to(cache.dtype)
+        gathered = scratch[: size * num_cells]
+        by_head = gathered.view(size, num_cells, kv_heads, cell_size).transpose(1, 2)
         groups.append(
             _Group(
                 query_heads=(rows[:, None] * heads + head_ids[:, None]).flatten(),
                 cells=torch.where(stored, pool_cells, ZERO_CELL).flatten(),
-                bias=bias.repeat(1, heads // kv_heads, 1)[:, None],
+                bias=torch.cat([bias[:, None]] * (heads // kv_heads), dim=2),
+                gathered=gathered,
+                keys=by_head[..., :key_size],
+                values=by_head[..., key_size:],
             )
         )
     limits = torch.tensor(padded_rows, device=device)
@@ -105,16 +116,16 @@ def _plan_groups(
 
 
 def _neighbours(plan: PagedPlan) -> Iterator[tuple[slice, int, int]]:
-    """Splits the batch into runs of similar row limits: (requests, rows each, cells each)."""
-    first = tallest = widest = own_rows = 0
+    """Splits the batch into runs of similar limits: (requests, rows each, cells each)."""
+    first = tallest = widest = own_cost = 0
     for index, (rows, cells) in enumerate(
         zip(plan.layout.row_limits, plan.cell_limits, strict=True)
     ):
-        size = index - first + 1
-        too_large = size * max(widest, cells) > GROUP_CELLS
-        too_ragged = size * max(tallest, rows) - own_rows - rows > GROUP_PADDING_ROWS
-        if index > first and (too_large or too_ragged):
+        cost = cells * (CELL_COST + rows)
+        padded_cells = (index - first + 1) * max(widest, cells)
+        waste = padded_cells * (CELL_COST + max(tallest, rows)) - own_cost - cost
+        if index > first and (padded_cells > GROUP_CELLS or waste > GROUP_COST):
             yield slice(first, index), tallest, widest
-            first, tallest, widest, own_rows = index, 0, 0, 0
-        tallest, widest, own_rows = max(tallest, rows), max(widest, cells), own_rows + rows
+            first, tallest, widest, own_cost = index, 0, 0, 0
+        tallest, widest, own_cost = max(tallest, rows), max(widest, cells), own_cost + cost
     yield slice(first, len(plan.cell_limits)), tallest, widest

@@ -1,0 +1,122 @@
+"""Running Llama-style decoder layers in four matrix products and a few fused kernels."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from forerun.checkpoints.attention import Attention, CacheKey
+from forerun.checkpoints.packing import PackedLinear, Projection, is_unaltered, packed
+from forerun.kernels.attention import AttentionKind
+from forerun.kernels.layer import HeadNorms, gated_silu, rms_norm, rotate_heads
+
+# The families whose layers compute just what `FusedLayer` does. They are named, and not told by
+# their parts, as others of the same parts clamp, scale or rotate differently.
+FUSED_FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
+_FUSED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class FusedLayer(nn.Module):
+    """What one of transformers' layers runs in place of its `forward`. The weights stay its own."""
+
+    def __init__(self, layer: Any, may_move: bool) -> None:
+        super().__init__()
+        attention, mlp = layer.self_attn, layer.mlp
+        self._number, self._head_size = attention.layer_idx, attention.head_dim
+        self._query_heads = attention.q_proj.out_features // attention.head_dim
+        self._kv_heads = attention.k_proj.out_features // attention.head_dim
+        window = getattr(attention.config, "sliding_window", None)
+        self._kind = AttentionKind(
+            scale=attention.scaling,
+            window=getattr(attention, "sliding_window", window),
+            causal=attention.is_causal,
+        )
+        self._input_norm = _norm_of(layer.input_layernorm)
+        self._mlp_norm = _norm_of(layer.post_attention_layernorm)
+        self._head_norms = None
+        if hasattr(attention, "q_norm"):
+            self._head_norms = HeadNorms(attention.q_norm.weight, *_norm_of(attention.k_norm))
+        self._qkv = Projection([attention.q_proj, attention.k_proj, attention.v_proj], may_move)
+        self._output = Projection([attention.o_proj])
+        self._feed_forward: tuple[Projection, ...] = ()
+        if hasattr(mlp, "gate_proj") and attention.config.hidden_act == "silu":
+            gate_and_up = Projection([mlp.gate_proj, mlp.up_proj], may_move)
+            self._feed_forward = gate_and_up, Projection([mlp.down_proj])
+        else:
+            speed_up(mlp, may_move)
+        # Not the module itself, whose weights would then have a second name.
+        self._own_feed_forward = mlp.__call__
+
+    def refresh(self) -> None:
+        for projection in (self._qkv, self._output, *self._feed_forward):
+            projection.refresh()
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        *,
+        position_embeddings: tuple[Tensor, Tensor],
+        attn_metadata: Attention,
+        draft_cache: int | None = None,
+        **_: Any,
+    ) -> Tensor:
+        """`hidden_states` and the result are [1, T, hidden size]."""
+        hidden, (cos, sin) = hidden_states[0], position_embeddings
+        num_rows, query_heads, kv_heads = hidden.shape[0], self._query_heads, self._kv_heads
+        heads = self._qkv(rms_norm(hidden, *self._input_norm)).view(num_rows, -1, self._head_size)
+        heads, values = heads.split_with_sizes([query_heads + kv_heads, kv_heads], 1)
+        heads = rotate_heads(heads, query_heads, cos[0], sin[0], self._head_norms)
+        queries, keys = heads.split_with_sizes([query_heads, kv_heads], 1)
+        cache = CacheKey.of(self._number, draft_cache)
+        attended = attn_metadata.attend(cache, queries, keys, values, self._kind)
+
+        total = self._output(attended.reshape(num_rows, -1))
+        normed = rms_norm(total, *self._mlp_norm, residual=hidden)
+        if not self._feed_forward:
+            return total + self._own_feed_forward(normed[None])
+        gate_and_up, down = self._feed_forward
+        return down.add_to(total, gated_silu(gate_and_up(normed))).unsqueeze(0)
+
+
+def speed_up(model: nn.Module, may_move: bool = True) -> None:
+    """Readies a model for inference: fuses the layers that it can, and packs the other matrices.
+
+    Args:
+        may_move: Whether the weights are ours alone, so that they can be laid out anew.
+    """
+    if _can_fuse(model):
+        model.fused = FusedLayer(model, may_move)
+        model.forward = model.fused.forward  # type: ignore[method-assign]
+        return
+    for name, child in model.named_children():
+        setattr(model, name, packed(child))
+        speed_up(child, may_move)
+
+
+def refresh(modules: Iterable[nn.Module]) -> None:
+    """Renews what `speed_up` derived from the weights of these modules."""
+    for module in modules:
+        if isinstance(module, PackedLinear | FusedLayer):
+            module.refresh()
+
+
+def _norm_of(norm: Any) -> tuple[Tensor, float]:
+    return norm.weight, norm.variance_epsilon
+
+
+def _can_fuse(module: nn.Module) -> bool:
+    """Whether this is a known layer, all of whose parts are as transformers made them."""
+    family = type(module).__module__.removeprefix("transformers.models.").partition(".")[0]
+    if family not in FUSED_FAMILIES or not type(module).__name__.endswith("DecoderLayer"):
+        return False
+    makers = (type(module).__module__, "transformers.activations", "torch.nn.modules.activation")
+    parts = [part for part in module.modules() if part is not module]
+    weights = list(module.parameters())
+    return (
+        "forward" not in vars(module)
+        and all(type(part) is nn.Linear or type(part).__module__ in makers for part in parts)
+        and all(map(is_unaltered, parts))
+        and all(type(each) is nn.Parameter and each.dtype == weights[0].dtype for each in weights)
+        and weights[0].dtype in _FUSED_DTYPES
+    )
