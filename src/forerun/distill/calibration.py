@@ -26,7 +26,8 @@ def observe(
     """
     longest = min(max(map(len, prompts)) + max_tokens, target.max_positions)
     config = DSparkDecodingConfig(adaptive_draft_len=False)
-    llm = LLM(target, config, draft_model=drafter, max_seq_len=longest)
+    # A replayed graph wouldn't call the hook.
+    llm = LLM(target, config, draft_model=drafter, max_seq_len=longest, cuda_graphs=False)
     size = drafter.block.num_drafts
     predicted, accepted = [torch.empty(0, size)], [torch.empty(0, dtype=torch.long)]
 

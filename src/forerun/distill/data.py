@@ -22,6 +22,8 @@ from forerun.workers import PlainWorker
 
 SHARD_PROMPTS = 512
 MAX_PROMPT_TOKENS = 2048
+# The engine that writes prompts must leave a GPU's memory to the one that answers them.
+WRITER_CACHE_TOKENS = 65_536
 # Users decode both greedily and by sampling, so the answers take turns.
 TEMPERATURES = (0.7, 0.7, 0.0)
 
@@ -100,7 +102,13 @@ def generate_data(
     num_prompts = max(num_prompts, len(prompts))
     recorder = _Recorder(features)
     max_seq_len = min(target.max_positions, MAX_PROMPT_TOKENS + max_tokens)
-    llm = LLM(target, tokenizer=tokenizer, max_batch_size=batch_size, max_seq_len=max_seq_len)
+    llm = LLM(
+        target,
+        tokenizer=tokenizer,
+        max_batch_size=batch_size,
+        max_seq_len=max_seq_len,
+        kv_cache_tokens=max(max_seq_len, min(batch_size * max_seq_len, WRITER_CACHE_TOKENS)),
+    )
     lengths = [len(llm.encode_question(text)) for text in prompts]
     if max(lengths, default=0) >= max_seq_len:
         raise ValueError(
@@ -145,6 +153,7 @@ def _answer(
         max_batch_size=batch_size,
         max_seq_len=min(lengths[-1], writer.target.max_positions),
         kv_cache_tokens=sum(length + 32 for length in lengths[-batch_size:]),
+        cuda_graphs=False,  # a replay wouldn't call the recorder's hook
     )
     params = [
         SamplingParams(temperature=TEMPERATURES[index % 3], seed=seed, max_tokens=max_tokens)

@@ -13,31 +13,48 @@ from forerun.kernels.attention import PADDING_PAGE, RESERVED_PAGES
 
 
 class PagedCache:
-    """A pool of pages for every layer, target's and drafter's alike, under one page table."""
+    """A pool of pages for every layer, target's and drafter's alike, under one page table.
+
+    Until `resize`, it has only the reserved pages, which is enough for made-up steps.
+    """
 
     def __init__(
         self,
         shapes: Mapping[int, tuple[int, int]],
         num_slots: int,
         cells_per_slot: int,
-        num_cells: int,
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
         self._dtype, self._device = dtype, device
-        self._num_pages = RESERVED_PAGES + pages_for(num_cells)
-        self.pages = PagePool(self._num_pages, num_slots)
         self.page_table = torch.full(
             (num_slots + 1, pages_for(cells_per_slot)), PADDING_PAGE, device=device
         )
         self._listed = [0] * num_slots
 
         # Layers of one shape share a tensor, so that one launch moves a path in all of them.
-        layers_by_shape = defaultdict(list)
+        self._target_layers: dict[tuple[int, int], list[CacheKey]] = defaultdict(list)
         for layer, shape in shapes.items():
-            layers_by_shape[shape].append(CacheKey(False, layer))
+            self._target_layers[shape].append(CacheKey(False, layer))
         self._layers: dict[CacheKey, Tensor] = {}
-        self.target_pools = [self._add_pool(keys, shape) for shape, keys in layers_by_shape.items()]
+        self.resize(0)
+
+    def resize(self, num_cells: int) -> None:
+        """Makes every pool anew. No slot may hold pages, and no graph may have been captured."""
+        self._num_pages = RESERVED_PAGES + pages_for(num_cells)
+        self.pages = PagePool(self._num_pages, len(self._listed))
+        self.target_pools = [
+            self._add_pool(keys, shape) for shape, keys in self._target_layers.items()
+        ]
+        for key, pool in list(self._layers.items()):
+            if key.is_draft:
+                self._add_pool([key], (pool.shape[1], pool.shape[2]))
+
+    def cell_bytes(self, draft_caches: int) -> int:
+        """One token's size in all layers. A drafter's cache not yet made counts as the widest."""
+        sizes = [pool[0].nbytes for pool in self._layers.values()]
+        unmade = draft_caches - sum(key.is_draft for key in self._layers)
+        return sum(sizes) + max(unmade, 0) * max(sizes, default=0)
 
     def layer(self, key: CacheKey, shape: tuple[int, int]) -> Tensor:
         """[pool cells, *shape]. A drafter's cache is made on its first pass."""

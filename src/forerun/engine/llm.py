@@ -16,8 +16,10 @@ from forerun.checkpoints.drafter import load_speculation
 from forerun.checkpoints.target import ModelSource, Target
 from forerun.checkpoints.updates import update_weights
 from forerun.config import DecodingConfig, SamplingParams
+from forerun.engine import memory
 from forerun.engine.attention import AttentionBackend
 from forerun.engine.cache import PagedCache
+from forerun.engine.capture import set_up_graphs
 from forerun.engine.pipeline import Pipeline
 from forerun.engine.request import Request, TokenMask
 from forerun.engine.results import Generation, StreamUpdate
@@ -26,7 +28,6 @@ from forerun.engine.scheduler import Scheduler
 from forerun.engine.step_cost import MeasuredStepCost
 from forerun.engine.text import TextStream
 from forerun.host import DraftScheduler, RequestTable
-from forerun.host.graphs import capture_on_cuda
 from forerun.workers import SpecWorkerBase
 
 if TYPE_CHECKING:
@@ -36,7 +37,6 @@ Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 
 DEFAULT_MAX_SEQ_LEN = 32_768
-DEFAULT_CACHE_TOKENS = 65_536
 
 
 class LLM:
@@ -50,12 +50,17 @@ class LLM:
         dtype, device: By default the checkpoint's dtype, on a GPU if there is one. A loaded model
             keeps its own.
         max_batch_size: How many requests run at once. The rest wait.
-        max_seq_len: The limit on prompt plus output. By default the model's, up to 32,768.
+        max_seq_len: The limit on prompt plus output. By default the model's, up to 32,768, and up
+            to what a cache that is sized from free memory holds.
         prefill_chunk_size: The most prompt tokens in one step.
         kv_cache_tokens: The size of the cache that all requests share. When it is full, the
-            youngest request waits, and later prefills again.
+            youngest request waits, and later prefills again. On a GPU, the default follows from
+            the free memory.
+        free_gpu_memory_fraction: The share of the free memory, less a step's own needs, that such a
+            cache takes. By default 0.9; or 0.5 for a loaded model, whose owner has other work.
         prefix_caching: Reuse the cache of prompts that begin alike. Hybrid models never do.
-        cuda_graphs: Replay each decode step as one CUDA graph.
+        cuda_graphs: Replay each decode step as one CUDA graph, and prepare the next meanwhile. By
+            default on a GPU, with a warning if steps can't be captured; True raises then.
         tensor_parallel: Split the model over the ranks of a `torchrun` job. They must all make the
             same calls.
         forced_acceptance: For benchmarks only, as the text becomes meaningless: accept this many
@@ -75,8 +80,9 @@ class LLM:
         max_seq_len: int | None = None,
         prefill_chunk_size: int = 512,
         kv_cache_tokens: int | None = None,
+        free_gpu_memory_fraction: float | None = None,
         prefix_caching: bool = True,
-        cuda_graphs: bool = False,
+        cuda_graphs: bool | None = None,
         tensor_parallel: bool = False,
         forced_acceptance: float | None = None,
     ) -> None:
@@ -86,8 +92,10 @@ class LLM:
         self.target = target = (
             model if isinstance(model, Target) else Target(model, dtype, device, tensor_parallel)
         )
-        if cuda_graphs and target.device.type != "cuda":
-            raise ValueError(f"cuda_graphs needs a CUDA device, not {target.device}")
+        is_loaded = not isinstance(model, str | PathLike)
+        fraction = memory.cache_fraction(
+            free_gpu_memory_fraction, kv_cache_tokens, target.device, is_loaded
+        )
         self.tokenizer = tokenizer
         self.max_seq_len = max_seq_len or min(target.max_positions, DEFAULT_MAX_SEQ_LEN)
         if self.max_seq_len > target.max_positions:
@@ -108,12 +116,10 @@ class LLM:
             raise ValueError("forced_acceptance excludes use_relaxed_acceptance_for_thinking")
         # Drafts take cells beyond a request's own tokens.
         overhang = needs.max_drafts + needs.lookahead_cells
-        default_tokens = min(max_batch_size * (self.max_seq_len + overhang), DEFAULT_CACHE_TOKENS)
         cache = PagedCache(
             target.cache_shapes,
             num_slots=max_batch_size,
             cells_per_slot=self.max_seq_len + overhang,
-            num_cells=(kv_cache_tokens or max(default_tokens, self.max_seq_len)) + overhang,
             dtype=target.dtype,
             device=target.device,
         )
@@ -122,6 +128,17 @@ class LLM:
         )
         attention = AttentionBackend(target, cache, max_batch_size)
         self.runner = Runner(target, self.worker, draft_model, table, attention, forced_acceptance)
+        if kv_cache_tokens is None:
+            shortest = max_seq_len or min(self.max_seq_len, memory.MIN_DEFAULT_SEQ_LEN)
+            demand = memory.CacheDemand(max_batch_size, self.max_seq_len, shortest, overhang)
+            size = memory.default_cache_size(
+                self.runner, demand, prefill_chunk_size, fraction, cuda_graphs is not False
+            )
+            cache.resize(size.cells)
+            self.max_seq_len = table.max_seq_len = size.max_seq_len
+        else:
+            cache.resize(kv_cache_tokens + overhang)
+        set_up_graphs(self.runner, cuda_graphs)
         self.scheduler = Scheduler(
             table,
             cache,
@@ -133,8 +150,6 @@ class LLM:
         is_adaptive = DraftScheduler.is_adaptive(self.worker.config, needs)
         cost = MeasuredStepCost(self.runner) if is_adaptive else None
         self.draft_scheduler = DraftScheduler(self.worker.config, needs, cost, target.ranks)
-        if cuda_graphs:
-            self.runner.use_graphs(capture_on_cuda())
         self._requests: WeakValueDictionary[Generation, Request] = WeakValueDictionary()
 
     def generate(

@@ -13,6 +13,7 @@ from forerun.engine.masks import StepMasks
 from forerun.engine.request import Request
 from forerun.host import (
     DraftScheduler,
+    Phase,
     RequestTable,
     SpecMetadata,
     StepShape,
@@ -85,6 +86,23 @@ class Runner:
         self.execute(shape)
         while (graphs := self._graphs_for(shape)) is not None and not graphs.is_captured(shape):
             self.execute(shape)
+
+    def made_up_shapes(self) -> list[StepShape]:
+        """Decode steps for an engine that has no request yet, and so writes to no real page.
+
+        They are one request that drafts, one that doesn't, and the largest batch: a model may
+        choose its kernels by the number of rows.
+        """
+        needs = self.table.needs
+        work = [
+            Work(slot, Phase.DECODE, 0, 1 + needs.max_drafts)
+            for slot in range(self.table.padding_slot)
+        ]
+        return [
+            self.shape(work[:1], needs.max_depth, None),
+            self.shape(work[:1], 0, 0),
+            self.shape(work, needs.max_depth, None),
+        ]
 
     def _graphs_for(self, shape: StepShape) -> StepGraphs | None:
         return self.graphs if StepGraphs.can_run(shape) else None

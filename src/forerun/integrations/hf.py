@@ -11,7 +11,10 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from forerun.config import DecodingConfig, SamplingParams
-from forerun.engine import LLM, Generation
+from forerun.engine import LLM, Generation, memory
+
+# The engine stays between calls, while the caller goes on using the GPU, perhaps to train.
+GPU_MEMORY_FRACTION = 0.2
 
 _HONOURED = {
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
@@ -173,5 +176,9 @@ def _engine(model: PreTrainedModel, config: DecodingConfig | None, options: dict
     made_from = (config, options, versions, samples.view(torch.long).tolist())
     if model not in _SETUPS or _SETUPS[model].made_from != made_from:
         _SETUPS.pop(model, None)
+        if memory.has_own_memory(torch.device(options.get("device") or model.device)) and (
+            options.get("kv_cache_tokens") is None
+        ):
+            options = {"free_gpu_memory_fraction": GPU_MEMORY_FRACTION} | options
         _SETUPS[model] = _Setup(made_from, LLM(model, config, **options))
     return _SETUPS[model].llm
