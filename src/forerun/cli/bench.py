@@ -8,9 +8,8 @@ import torch
 import yaml
 from typer import Option
 
-from forerun.checkpoints.drafter import default_config
-from forerun.checkpoints.target import Target
-from forerun.cli.measure import PLAIN, measure
+from forerun.cli.lineup import configs_to_compare, engine_options
+from forerun.cli.measure import measure
 from forerun.cli.options import (
     Device,
     Dtype,
@@ -25,7 +24,7 @@ from forerun.cli.options import (
     read_prompts,
 )
 from forerun.cli.report import print_table, save_plot
-from forerun.config import DecodingConfig, NGramDecodingConfig, SamplingParams, load_decoding_config
+from forerun.config import DecodingConfig, SamplingParams, load_decoding_config
 from forerun.engine import LLM
 
 BUILT_IN_PROMPTS = [
@@ -69,15 +68,8 @@ def bench(
     given = [(path.stem, load_decoding_config(path)) for path in config or []]
     target, tokenizer = load_model(model, dtype, device)
 
-    configs: dict[str, DecodingConfig | None] = {PLAIN: None}
-    for name, candidate in given + _candidates(target, drafter or [], usual=not given):
-        configs[f"{name} ({len(configs)})" if name in configs else name] = candidate
-    longest = max(len(tokenizer.encode(question.text)) for question in questions)
-    options: dict[str, Any] = {"tokenizer": tokenizer, "max_batch_size": batch_size}
-    # Room for the chat template; and the warm-up must not make a timed prompt cheaper.
-    options |= {"max_seq_len": min(longest + 512 + max_tokens, target.max_positions)}
-    options |= {"prefix_caching": False}
-    options |= {"kv_cache_tokens": batch_size * (options["max_seq_len"] + 64)}
+    configs = configs_to_compare(target, drafter or [], given)
+    options = engine_options(target, tokenizer, questions, max_tokens, batch_size)
     with progress_bars() as bars:
         task = bars.add_task("Decoding", total=len(configs) * len(questions), remark="")
         engines = {name: LLM(target, one, **options) for name, one in configs.items()}
@@ -105,24 +97,6 @@ def bench(
         print("\n# Plain decoding is the fastest here.")
     else:
         print(f"\n# The fastest; save it for --config.\n{yaml.safe_dump(best['config'])}", end="")
-
-
-def _candidates(
-    target: Target, drafters: list[str], usual: bool
-) -> list[tuple[str, DecodingConfig]]:
-    """N-grams, and each drafter (the model's own too) as a chain and as a tree."""
-    candidates: list[tuple[str, DecodingConfig]] = []
-    chains = [default_config(target, drafter) for drafter in drafters]
-    if usual:
-        candidates.append(("n-gram", NGramDecodingConfig()))
-        chains.insert(0, default_config(target))
-    for chain in chains:
-        if not isinstance(chain, NGramDecodingConfig):
-            options = chain.model_dump()
-            tree = options | {"use_dynamic_tree": True, "max_draft_len": None}
-            candidates.append((f"{options['decoding_type']} chain", chain))
-            candidates.append((f"{options['decoding_type']} tree", chain.model_validate(tree)))
-    return candidates
 
 
 def _changed_options(config: DecodingConfig) -> dict[str, Any]:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from forerun.cli.lineup import PLAIN
 from forerun.cli.options import Prompt
 from forerun.config import SamplingParams
 from forerun.engine import LLM, Generation, GenerationStats
 
-PLAIN = "plain"
 WARM_UP_TOKENS = 24
 
 

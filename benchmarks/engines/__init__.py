@@ -1,0 +1,1 @@
+"""Forerun beside transformers and llama.cpp, on the CPU."""

@@ -1,0 +1,18 @@
+"""The hardware and the versions that a figure depends on."""
+
+import platform
+import re
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+
+def describe_machine(device: str = "cpu") -> str:
+    if device == "cuda":
+        hardware = torch.cuda.get_device_name()
+    else:
+        cpu_info = Path("/proc/cpuinfo")
+        named = cpu_info.exists() and re.search(r"model name\s*: (.+)", cpu_info.read_text())
+        hardware = f"{named[1] if named else platform.machine()}, {torch.get_num_threads()} threads"
+    return f"{hardware}, torch {torch.__version__}, transformers {version('transformers')}"
