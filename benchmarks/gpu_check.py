@@ -18,6 +18,7 @@ from xml.etree import ElementTree
 
 import torch
 
+from benchmarks.step.cases import PARTS as STEP_PARTS
 from benchmarks.verify.cells import BATCHES, VOCABS
 
 ROOT = Path(__file__).parents[1]
@@ -38,6 +39,7 @@ def parts() -> dict[str, list[str]]:
         "tests-other": [*pytest, "tests", f"--ignore={VERIFIER_TESTS}"],
         "tests-sanitizer": [*pytest, SANITIZER_TESTS],
         "attention": ["-m", "benchmarks.attention", "gpu"],
+        **{f"step-{part}": ["-m", "benchmarks.step", "gpu", part] for part in STEP_PARTS},
         "build-peers": [*benchmark, "rehearse"],
         **{
             f"verify-{vocab}-{batch}": [*benchmark, "gpu", f"--vocab={vocab}", f"--batch={batch}"]
