@@ -42,9 +42,9 @@ def dtype_for(device):
     return torch.float32 if device.type == "cuda" else torch.float64
 
 
-def eager(device, worker=None, seed=0):
+def eager(device, worker=None, seed=0, **options):
     model = tiny_model(dtype=dtype_for(device), seed=seed, num_hidden_layers=1)
-    return tiny_llm(worker, model, device=device, max_seq_len=48, cuda_graphs=False)
+    return tiny_llm(worker, model, device=device, max_seq_len=48, cuda_graphs=False, **options)
 
 
 def drain(llm):
@@ -77,6 +77,22 @@ def test_running_ahead_changes_no_token_and_no_statistic(worker, native_device):
     stats = [one.stats for one in eager(native_device, worker).generate(PROMPTS, PARAMS)]
     assert [one.stats for one in results] == stats
     assert sum(ahead) >= 4
+
+
+@pytest.mark.parametrize("worker", ["eagle", "dspark"])
+def test_a_drafter_catches_up_on_steps_that_it_sat_out_in_flight(worker, native_device):
+    (llm, ahead), survivals = pipelined(worker, native_device), []
+    for each in (llm, eager(native_device, worker, draft_model=llm.draft_model)):
+        plans = iter([(0, 0)] * 6 + [(3, None)] * 2)
+        each.draft_scheduler.plan = lambda batch, plans=plans: DraftPlan(*next(plans))
+        each.draft_scheduler.observe = lambda _, out: survivals.append(out.next_drafts.survival)
+        each.worker.config = each.worker.config.model_copy(update={"adaptive_draft_len": True})
+        each.submit(PROMPTS[0], PENALISED)
+        for _ in range(7):
+            each.step()
+    assert all(ahead[2:])
+    assert survivals[6].shape == (1, 3)
+    torch.testing.assert_close(survivals[6], survivals[13])
 
 
 def test_the_next_step_is_launched_before_this_one_is_recorded(native_device, monkeypatch):

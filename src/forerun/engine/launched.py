@@ -39,7 +39,7 @@ class LaunchedStep:
     def read_back(self) -> "ReadBack":
         """Starts copying the output to the host, once. It must precede the next launch."""
         if self._read_back is None:
-            self._read_back = ReadBack(self.output)
+            self._read_back = ReadBack(self.output, is_overwritten=self.is_graphed)
         return self._read_back
 
     def next_bounds(self, max_depth: int) -> list[tuple[Request, Work]]:
@@ -94,25 +94,27 @@ class LaunchedStep:
 
 
 class ReadBack:
-    """A copy of a step's output, without draft logits, on its way to the host."""
+    """A step's output on its way to the host. A copy leaves out the draft logits."""
 
-    def __init__(self, output: WorkerOutput) -> None:
-        self._copy = WorkerOutput(**{name: _to_host(one) for name, one in vars(output).items()})
+    def __init__(self, output: WorkerOutput, is_overwritten: bool) -> None:
         device = output.new_tokens.device
         is_cuda = device.type == "cuda"
+        if is_overwritten or device.type != "cpu":
+            output = WorkerOutput(**{name: _to_host(one) for name, one in vars(output).items()})
+        self._output = output
         self._arrived = torch.cuda.current_stream(device).record_event() if is_cuda else None
 
     def wait(self) -> WorkerOutput:
         if self._arrived is not None:
             self._arrived.synchronize()
-        return self._copy
+        return self._output
 
 
 def _to_host(value: Tensor | Drafts | None) -> Any:
     if isinstance(value, Drafts):
         return Drafts(*map(_to_host, (value.tokens, value.parents, value.survival)))
     # From a GPU, a non-blocking copy lands in pinned memory.
-    return None if value is None else value.to("cpu", non_blocking=True, copy=True)
+    return None if value is None else value.to("cpu", non_blocking=value.is_cuda, copy=True)
 
 
 def _count(drafts: list[int]) -> int:
