@@ -1,11 +1,13 @@
 """Decode throughput under the draft scheduler, beside fixed settings and plain decoding."""
 
+import operator
 import random
 import time
 from typing import Any
 
 import torch
 from matplotlib.figure import Figure
+from torch import Tensor
 
 from benchmarks import demo_model
 from benchmarks.demo_model import DSPARK, FIXED, MAX_SEQ_LEN, MTP, tree
@@ -18,11 +20,17 @@ from forerun import (
 )
 from forerun.checkpoints.drafter import load_drafter
 from forerun.checkpoints.fusion import refresh
+from forerun.engine import Generation
+from forerun.host import SpecMetadata
 
 # Batch size: (timed batches of prompts, tokens per request).
-LOADS = {1: (6, 48), 4: (3, 48), 16: (1, 64), 64: (1, 32)}
+LOADS = {1: (16, 48), 4: (6, 48), 16: (2, 64), 64: (1, 64)}
 WARM_UP_TOKENS = 16
 SLICE_TOKENS = 8
+# Easy requests run well ahead of the batch's mean.
+REFERENCE_TOKENS = 256
+# More than rounding ever moves a logit.
+STEERING_BIAS = 2.0
 
 
 def _chains(*lengths: int) -> list[dict[str, Any]]:
@@ -70,14 +78,40 @@ def _randomised(drafter: torch.nn.Module) -> torch.nn.Module:
     return drafter
 
 
-def throughputs(engines: dict[str, LLM], prompts: list[list[int]], batch: int) -> dict[str, float]:
+def steer(llm: LLM, texts: Tensor) -> None:
+    """Has the request in each slot write that row of `texts` [batch, positions].
+
+    In bfloat16, engines part at near-ties, and one would then get an easier text than another.
+    """
+    target_pass = llm.runner.target_pass
+
+    def steered(step: SpecMetadata) -> tuple[Any, ...]:
+        arguments = target_pass(step)
+        logits, rows = arguments[3], step.logit_rows
+        wanted = texts[step.slots[step.layout.requests[rows]], step.position_ids[rows] + 1, None]
+        logits.scatter_(1, wanted, logits.gather(1, wanted) + STEERING_BIAS * (wanted > 0))
+        return arguments
+
+    llm.runner.target_pass = steered
+
+
+def throughputs(engines: dict[str, LLM], answers: list[Generation], batch: int) -> dict[str, float]:
     """Tokens per second at a constant batch size. The engines take turns every few tokens."""
+    texts = torch.zeros(batch, MAX_SEQ_LEN + 1, dtype=torch.long)
+    for llm in engines.values():
+        steer(llm, texts)
     rounds, tokens_each = LOADS[batch]
     params = SamplingParams(temperature=0, ignore_eos=True)
     tokens, seconds = dict.fromkeys(engines, 0), dict.fromkeys(engines, 0.0)
     for number in range(rounds):
-        chosen = [prompts[(number * batch + index) % len(prompts)] for index in range(batch)]
-        results = {name: [llm.submit(p, params) for p in chosen] for name, llm in engines.items()}
+        chosen = [answers[(number * batch + index) % len(answers)] for index in range(batch)]
+        for row, answer in zip(texts.zero_(), chosen, strict=True):
+            text = answer.prompt_token_ids + answer.token_ids
+            row[: len(text)] = torch.tensor(text)
+        results = {
+            name: [llm.submit(answer.prompt_token_ids, params) for answer in chosen]
+            for name, llm in engines.items()
+        }
         # Prefill isn't timed, and nor are the steps that first meet each shape.
         untimed = WARM_UP_TOKENS if number == 0 else 1
         for goal in range(untimed, untimed + tokens_each + 1, SLICE_TOKENS):
@@ -91,8 +125,10 @@ def throughputs(engines: dict[str, LLM], prompts: list[list[int]], batch: int) -
                     seconds[name] += time.perf_counter() - start
                     tokens[name] += written - before
         for name, llm in engines.items():
-            for result in results[name]:
+            for result, answer in zip(results[name], chosen, strict=True):
                 llm.abort(result)
+                if any(map(operator.ne, result.token_ids, answer.token_ids)):
+                    raise RuntimeError(f"{name} left the text that every engine should write")
     return {name: tokens[name] / seconds[name] for name in engines}
 
 
@@ -130,10 +166,12 @@ def main() -> None:
     plain, prompts = demo_model.load(arguments.prompts)
     encoded = [plain.encode_question(prompt.text) for prompt in prompts]
     random.Random(0).shuffle(encoded)
+    params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=REFERENCE_TOKENS)
+    answers = plain.generate(encoded, params)
     results: dict[str, dict[int, dict[str, float]]] = {}
     for worker in arguments.workers:
         for batch in arguments.batches:
-            rates = throughputs(engines_for(worker, plain, batch), encoded, batch)
+            rates = throughputs(engines_for(worker, plain, batch), answers, batch)
             results.setdefault(worker, {})[batch] = rates
             shown = {name: round(rate) for name, rate in rates.items()}
             print(worker, batch, shown, shares_of_best(rates), flush=True)

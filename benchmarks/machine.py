@@ -2,7 +2,7 @@
 
 import platform
 import re
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 import torch
@@ -15,4 +15,6 @@ def describe_machine(device: str = "cpu") -> str:
         cpu_info = Path("/proc/cpuinfo")
         named = cpu_info.exists() and re.search(r"model name\s*: (.+)", cpu_info.read_text())
         hardware = f"{named[1] if named else platform.machine()}, {torch.get_num_threads()} threads"
-    return f"{hardware}, torch {torch.__version__}, transformers {version('transformers')}"
+    installed = {each.name: each.version for each in distributions()}
+    libraries = [name for name in ("torch", "triton", "transformers") if name in installed]
+    return ", ".join([hardware, *(f"{name} {installed[name]}" for name in libraries)])

@@ -101,6 +101,7 @@ def mtp_drafter(target, num_layers=1, token_ids=None):
 
 @torch.no_grad()
 def dspark_drafter(target, kind="vanilla"):
+    torch.manual_seed(0)  # biases keep their initial values
     vocabulary = target_vocabulary(target)
     markov = MarkovHead(kind, WIDTH, WIDTH, target.vocab_size, target.vocab_size)
     drafter = DSparkDrafter(

@@ -3,15 +3,13 @@
 import argparse
 import json
 import os
-import platform
-import re
 from collections.abc import Callable, Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from benchmarks.machine import describe_machine
 from benchmarks.verify import cells, peer_files, report, timing, traffic
 from benchmarks.verify.contenders import OURS
 
@@ -74,7 +72,7 @@ def _run(
     device: str = "cpu",
 ) -> dict[str, Any]:
     """Saves after every cell, so that a run which is cut short keeps what it measured."""
-    machine, records = _describe_machine(device), []
+    machine, records = describe_machine(device), []
     for cell in grid:
         records.append(measure(cell))
         _save(path, machine, records)
@@ -100,17 +98,6 @@ def _publish_gpu() -> None:
     run = {"machine": machines.pop(), "cells": [cell for run in runs for cell in run["cells"]]}
     _save(report.DATA / "verify-gpu.json", run["machine"], run["cells"])
     report.publish_times("gpu", run, ["graph_us", "eager_us"])
-
-
-def _describe_machine(device: str) -> str:
-    cpu_info = Path("/proc/cpuinfo")
-    model = cpu_info.exists() and re.search(r"model name\s*: (.+)", cpu_info.read_text())
-    hardware = model[1] if model else platform.machine()
-    installed = {each.name: each.version for each in metadata.distributions()}
-    versions = [
-        f"{n} {installed[n]}" for n in ("torch", "triton", "transformers") if n in installed
-    ]
-    return ", ".join([torch.cuda.get_device_name() if device == "cuda" else hardware, *versions])
 
 
 if __name__ == "__main__":

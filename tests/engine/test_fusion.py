@@ -102,7 +102,6 @@ def test_a_fused_drafter_drafts_the_same(worker):
     target = Target(tiny_model(dtype=torch.float32))
     drafts = []
     for is_fused in (False, True):
-        torch.manual_seed(0)
         drafter = (dspark_drafter if worker == "dspark" else mtp_drafter)(target)
         if is_fused:
             speed_up(drafter)

@@ -145,7 +145,7 @@ def test_the_budget_does_not_anticipate_the_tokens_that_it_admits(method, peeks)
     table.admit(0, [0], SamplingParams(seed=0))
     start = 0
     for _ in range(trials):
-        budget = scheduler.plan(1).draft_budget
+        budget = scheduler.plan(1, table.draft_survival[:1].tolist()).draft_budget
         if peeks:
             gains = [1, *(1 + table.draft_survival[0].cumsum(0))]
             budget = max(range(3), key=lambda n: gains[n] * steps_per_second[n])
@@ -167,7 +167,7 @@ def test_ragged_budgets_change_no_token(worker):
     assert token_ids(llm.generate(prompts, params)) == expected
 
     plans, rows = itertools.cycle([(3, 5), (2, 1), (3, 0), (3, 7), (0, 3), (0, 0)]), []
-    llm.draft_scheduler.plan = lambda batch: DraftPlan(*next(plans))
+    llm.draft_scheduler.plan = lambda *_: DraftPlan(*next(plans))
     llm.worker.register_forward_pre_hook(lambda _, a: rows.append(len(a[0]) - len(a[5].work)))
     assert token_ids(llm.generate(prompts, params)) == expected
     assert max(rows[1:]) == 7
@@ -189,10 +189,28 @@ def test_a_schedule_switches_off_above_its_batch_size_and_back_on():
     assert sum(result.stats.accepted for result in long) > accepted + 20
 
 
+def test_under_match_the_budget_suits_the_drafts_that_wait():
+    worker = Guesser(0.6, 0.6)
+    scheduler = DraftScheduler(worker.config, NEEDS, lambda batch, n, depth: 10 + batch + n)
+    table = RequestTable(NEEDS, 1, 16, 2, "cpu")
+    for _ in range(60):
+        step = plan_step(table, [Work(0, Phase.DECODE, 0, 5)])
+        logits = torch.tensor([1.0, 0.0]).expand(5, -1)
+        scheduler.observe(step, worker(None, None, None, logits, NoCache(), step, None))
+    waiting = [[0.9, 0.8, 0.7, 0.6], [0.9, 0.02, 0.01, 0.01], [0.01] * 4]
+    assert [scheduler.plan(1, [each]).draft_budget for each in waiting] == [4, 1, 0]
+
+
 def test_the_measured_cost_follows_its_measurements(monkeypatch):
-    monkeypatch.setattr(MeasuredStepCost, "_target_time", lambda _, b, r, n: max(16, b + n) + b / 2)
-    monkeypatch.setattr(MeasuredStepCost, "_worker_time", lambda _, b, depth: depth * (1 + b / 8))
-    cost = MeasuredStepCost(tiny_llm("eagle", max_batch_size=64).runner)
-    for batch, drafts, depth in [(1, 0, 0), (1, 3, 3), (16, 48, 2), (64, 0, 0), (64, 192, 3)]:
-        expected = max(16, batch + drafts) + batch / 2 + depth * (1 + batch / 8)
-        assert cost(batch, drafts, depth) == pytest.approx(expected, rel=0.1)
+    def true_cost(batch, drafts, depth, backlog):
+        return max(16, batch + drafts) + batch / 2 + depth * (1 + batch / 8) + backlog * batch / 8
+
+    def time(_, point):
+        return true_cost(point.batch, point.batch * point.drafts_each, *point[2:])
+
+    monkeypatch.setattr(MeasuredStepCost, "_time", time)
+    cost = MeasuredStepCost(tiny_llm("eagle", max_batch_size=128).runner)
+    steps = [(1, 0, 0), (1, 3, 3), (16, 40, 2), (40, 20, 1), (64, 0, 0), (128, 384, 3)]
+    for batch, drafts, depth in steps:
+        expected = true_cost(batch, drafts, depth, backlog=not depth)
+        assert cost(batch, drafts, depth) == pytest.approx(expected, rel=0.01)

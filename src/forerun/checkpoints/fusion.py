@@ -87,7 +87,7 @@ def speed_up(model: nn.Module, may_move: bool = True) -> None:
     """
     if _can_fuse(model):
         model.fused = FusedLayer(model, may_move)
-        model.forward = model.fused.forward  # type: ignore[method-assign]
+        model.forward = model.fused.forward
         return
     for name, child in model.named_children():
         setattr(model, name, packed(child))

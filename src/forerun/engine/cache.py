@@ -8,8 +8,8 @@ from torch import Tensor
 
 from forerun.checkpoints.attention import CacheKey
 from forerun.engine.pages import PAGE_SIZE, PagePool, pages_for
-from forerun.host.graphs import upload
 from forerun.kernels.attention import PADDING_PAGE, RESERVED_PAGES
+from forerun.kernels.upload import upload
 
 
 class PagedCache:
@@ -80,6 +80,7 @@ class PagedCache:
         self._listed = [0] * len(self._listed)
         self.pages.reset()
 
+    @torch.inference_mode(False)  # it outlives the step that first needs it
     def _add_pool(self, keys: list[CacheKey], shape: tuple[int, int]) -> Tensor:
         size = (len(keys), self._num_pages * PAGE_SIZE, *shape)
         pool = torch.empty(size, dtype=self._dtype, device=self._device)

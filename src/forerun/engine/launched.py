@@ -11,7 +11,7 @@ from torch import Tensor
 from forerun.engine.request import Request
 from forerun.engine.results import TokenLogprobs
 from forerun.host import Drafts, DraftScheduler, Phase, StepShape, Work, WorkerOutput
-from forerun.host.graphs import upload
+from forerun.kernels.upload import upload
 
 
 @dataclass(eq=False)

@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from collections import OrderedDict
 from collections.abc import Sequence
 
 from forerun.kernels.attention import RESERVED_PAGES
@@ -39,7 +40,7 @@ class PagePool:
         self._users = [0] * self._num_pages
         self._pages_by_key: dict[bytes, int] = {}
         self._keys_by_page: dict[int, bytes] = {}
-        self._idle: dict[int, None] = {}  # published but unused, oldest first
+        self._idle: OrderedDict[int, None] = OrderedDict()  # published but unused, oldest first
 
     @property
     def free_pages(self) -> int:

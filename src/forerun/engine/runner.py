@@ -1,9 +1,11 @@
 """Launching one step of the engine: the target's pass, and the worker."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from forerun.checkpoints.target import Target
@@ -12,6 +14,7 @@ from forerun.engine.launched import LaunchedStep
 from forerun.engine.masks import StepMasks
 from forerun.engine.request import Request
 from forerun.host import (
+    DraftPlan,
     DraftScheduler,
     Phase,
     RequestTable,
@@ -20,10 +23,11 @@ from forerun.host import (
     Work,
     WorkerOutput,
     lay_out_step,
-    plan_step,
     shape_step,
 )
-from forerun.host.graphs import Capture, StepGraphs, upload
+from forerun.host.graphs import Capture, StepGraphs
+from forerun.host.plan import share_budget
+from forerun.kernels.upload import upload
 from forerun.workers import SpecWorkerBase, phase
 
 Batch = Sequence[tuple[Request, Work]]
@@ -56,9 +60,10 @@ class Runner:
         Args:
             after: The unrecorded step before this one, if `batch` is its `next_bounds`.
         """
-        draft_len, budget = drafting.plan(len(batch))
-        if budget and len(batch) > 1 and self.table.device.type == "cpu" and self.graphs is None:
-            batch = self._with_exact_rows(batch, budget)
+        if self._is_eager_on_cpu:
+            batch, (draft_len, budget) = self._plan_exactly(batch, drafting)
+        else:
+            draft_len, budget = drafting.plan(len(batch))
         # Attention pads neighbours to a common shape, so put like with like.
         batch = sorted(batch, key=lambda entry: (entry[1].num_rows, entry[1].start))
         requests, work = zip(*batch, strict=True)
@@ -104,14 +109,29 @@ class Runner:
             self.shape(work, needs.max_depth, None),
         ]
 
+    @property
+    def _is_eager_on_cpu(self) -> bool:
+        return self.table.device.type == "cpu" and self.graphs is None
+
     def _graphs_for(self, shape: StepShape) -> StepGraphs | None:
         return self.graphs if StepGraphs.can_run(shape) else None
 
-    def _with_exact_rows(self, batch: Batch, budget: int) -> Batch:
-        """A CPU's attention pays for a request's bound on rows, and reading the shares is free."""
-        step = plan_step(self.table, [work for _, work in batch], draft_budget=budget)
-        counts = zip(batch, step.layout.row_counts.tolist(), strict=True)
-        return [(request, work._replace(num_rows=rows)) for (request, work), rows in counts]
+    def _plan_exactly(self, batch: Batch, drafting: DraftScheduler) -> tuple[Batch, DraftPlan]:
+        """On a CPU, reading the drafts is free, and attention pays for a bound on rows."""
+        if not any(work.num_drafts for _, work in batch):
+            return batch, drafting.plan(len(batch), [])
+        fitted = shape_step(self.table, [work for _, work in batch]).work
+        offered = [work.num_drafts for work in fitted]
+        survival = self.table.draft_survival[[work.slot for _, work in batch]]
+        waiting = [row[:count] for row, count in zip(survival.tolist(), offered, strict=True)]
+        plan = drafting.plan(len(batch), waiting)
+        if plan.draft_budget and plan.draft_budget < sum(offered) and len(batch) > 1:
+            shares = share_budget(survival, torch.tensor(offered), plan.draft_budget).tolist()
+            batch = [
+                (request, work._replace(num_rows=work.num_rows - work.num_drafts + share))
+                for (request, work), share in zip(batch, shares, strict=True)
+            ]
+        return batch, plan
 
     def shape(self, work: Sequence[Work], draft_len: int, budget: int | None) -> StepShape:
         return shape_step(self.table, work, draft_len=draft_len, draft_budget=budget, defer=True)
@@ -120,10 +140,13 @@ class Runner:
         self, shape: StepShape, work: Tensor, masks: StepMasks | None = None
     ) -> WorkerOutput:
         """The device's part of a step. Only `masks` makes it read anything back."""
-        step = lay_out_step(self.table, shape, work)
-        bitmask = None if masks is None else masks.bitmask(step)
-        step = replace(step, bitmask=bitmask, forced_acceptance=self._forced_acceptance)
-        return self.worker(*self.target_pass(step))
+        # Inference mode takes a tenth off a CPU's small step. Sharded tensors don't work in it.
+        is_quicker = self._is_eager_on_cpu and self.table.ranks is None
+        with torch.inference_mode() if is_quicker else nullcontext():
+            step = lay_out_step(self.table, shape, work)
+            bitmask = None if masks is None else masks.bitmask(step)
+            step = replace(step, bitmask=bitmask, forced_acceptance=self._forced_acceptance)
+            return self.worker(*self.target_pass(step))
 
     def target_pass(self, step: SpecMetadata) -> tuple[Any, ...]:
         """Runs the target, and returns the worker's arguments."""

@@ -66,7 +66,7 @@ class Scheduler:
         Args:
             bounds: The most that each request's work can be, whatever is accepted meanwhile.
         """
-        if self._has_slot_for_waiting() and self.waiting[0] is not self._short_of_pages:
+        if self._may_admit():
             return False
         # A request has one more token than it has cached.
         if all(
@@ -107,12 +107,13 @@ class Scheduler:
         for slot in range(self._table.padding_slot):
             self._table.release(slot)
 
-    def _has_slot_for_waiting(self) -> bool:
-        return bool(self.waiting) and len(self.running) < self._table.padding_slot
+    def _may_admit(self) -> bool:
+        has_slot = len(self.running) < self._table.padding_slot
+        return has_slot and bool(self.waiting) and self.waiting[0] is not self._short_of_pages
 
     def _admit(self) -> bool:
         self._drop_aborted()
-        if not self._has_slot_for_waiting():
+        if not self._may_admit():
             return False
         request = self.waiting[0]
         taken = {request.slot for request in self.running}

@@ -2,23 +2,34 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 
 from forerun.engine.runner import Runner
-from forerun.host import Phase, SpecMetadata, Work, plan_step
+from forerun.host import Phase, StepShape, Work
+from forerun.host.step import MAX_BACKLOG
 
 CONTEXT = 192
-REPEATS = 3
-SAMPLE_BATCH = 16
-# Once a pass takes this many times as long as one row, its time is taken to be linear in rows.
-COMPUTE_BOUND = 4
+ROUNDS = 3
+# Once a step takes this many times as long as the smallest, its time is taken to be linear in
+# requests. Past the second ratio, it is linear in drafts.
+LINEAR_IN_REQUESTS, LINEAR_IN_DRAFTS = 3, 1.3
+CATCH_UP_BATCH = 4
+
+
+class _Point(NamedTuple):
+    """A step in which every request has that many drafts and that backlog."""
+
+    batch: int
+    drafts_each: int = 0
+    depth: int = 0
+    backlog: int = 0
 
 
 class MeasuredStepCost:
-    """A `StepCost` in seconds: the target's pass by its rows and requests, plus the worker's.
+    """A `StepCost` in seconds. It interpolates between whole steps, run as real ones are.
 
     It must be made before any request is admitted, as it uses their slots.
     """
@@ -27,60 +38,83 @@ class MeasuredStepCost:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         needs, slots = runner.table.needs, runner.table.padding_slot
-        widest = needs.max_drafts + 1
-        runner.table.draft_tokens.zero_()
-
-        self._by_rows: dict[int, float] = {}
-        rows = 1
-        while True:
-            batch, rows_each = -(-rows // widest), min(rows, widest)
-            self._by_rows[rows] = self._target_time(batch, rows_each, rows - batch)
-            if rows == slots * widest or self._by_rows[rows] > COMPUTE_BOUND * self._by_rows[1]:
+        times: dict[_Point, float] = {}
+        for batch in _sizes(slots):
+            for depth in {0, 1, needs.max_depth}:
+                times[_Point(batch, 0, depth)] = self._first_time(_Point(batch, 0, depth))
+            for drafts in _sizes(needs.max_drafts):
+                point = _Point(batch, drafts, 1)
+                times[point] = self._first_time(point)
+                if times[point] > LINEAR_IN_DRAFTS * times[_Point(batch, 0, 1)]:
+                    break
+            if times[_Point(batch)] > LINEAR_IN_REQUESTS * times[_Point(1)]:
                 break
-            rows = min(rows * 4, slots * widest)
-        sample = min(slots, SAMPLE_BATCH)
-        beyond_rows = self._target_time(sample, 1, 0) - _interpolate(self._by_rows, sample)
-        self._per_request = max(beyond_rows, 0) / sample
+        batches = sorted({point.batch for point in times})
+        catch_up = _Point(max(b for b in batches if b <= CATCH_UP_BATCH), backlog=MAX_BACKLOG)
+        times[catch_up] = self._first_time(catch_up)
+        # In rounds, so that a busy moment spoils one sample of several points, not all of one.
+        for _ in range(ROUNDS - 1):
+            times = {point: min(best, self._time(point)) for point, best in times.items()}
 
-        self._worker_times = {
-            batch: {depth: self._worker_time(batch, depth) for depth in {0, 1, needs.max_depth}}
-            for batch in {1, sample}
-        }
+        # A drafter that sits out steps makes up for them later.
+        extra = max(times.pop(catch_up) - times[_Point(catch_up.batch)], 0)
+        self._idling = extra / catch_up.batch / (MAX_BACKLOG + 1)
+        self._by_depth: dict[int, dict[int, float]] = {batch: {} for batch in batches}
+        self._by_drafts: dict[int, dict[int, float]] = {batch: {} for batch in batches}
+        for (batch, drafts, depth, _), seconds in times.items():
+            if not drafts:
+                self._by_depth[batch][depth] = seconds
+            if depth == 1:
+                self._by_drafts[batch][drafts] = seconds
+        self._known: dict[tuple[int, int, int], float] = {}
 
     def __call__(self, batch: int, drafts: int, depth: int) -> float:
-        worker = {size: _interpolate(times, depth) for size, times in self._worker_times.items()}
-        target = _interpolate(self._by_rows, batch + drafts) + self._per_request * batch
-        return target + _interpolate(worker, batch)
+        if (batch, drafts, depth) not in self._known:
+            self._known[batch, drafts, depth] = self._estimate(batch, drafts, depth)
+        return self._known[batch, drafts, depth]
 
-    def _step(self, batch: int, rows_each: int, budget: int, depth: int) -> SpecMetadata:
-        table = self._runner.table
-        start = max(0, min(CONTEXT, table.max_seq_len - 2 - rows_each))
-        work = [Work(slot, Phase.DECODE, start, rows_each) for slot in range(batch)]
-        return plan_step(table, work, draft_len=depth, draft_budget=budget, defer=True)
+    def _estimate(self, batch: int, drafts: int, depth: int) -> float:
+        times = {}
+        for size, by_drafts in self._by_drafts.items():
+            verifying = _interpolate(by_drafts, drafts / batch) - by_drafts[0]
+            times[size] = _interpolate(self._by_depth[size], depth) + verifying
+        return _interpolate(times, batch) + (0 if depth else self._idling * batch)
 
-    def _target_time(self, batch: int, rows_each: int, budget: int) -> float:
-        return self._time(
-            partial(self._runner.target_pass, self._step(batch, rows_each, budget, 0))
-        )
+    def _shape(self, point: _Point) -> StepShape:
+        rows = 1 + point.drafts_each
+        start = max(0, min(CONTEXT, self._runner.table.max_seq_len - 2 - rows))
+        work = [Work(slot, Phase.DECODE, start, rows, point.backlog) for slot in range(point.batch)]
+        return self._runner.shape(work, point.depth, None)
 
-    def _worker_time(self, batch: int, depth: int) -> float:
-        step = self._step(batch, depth + 1, batch * depth, depth)
-        return self._time(partial(self._runner.worker, *self._runner.target_pass(step)))
+    def _first_time(self, point: _Point) -> float:
+        self._runner.warm_up(self._shape(point))
+        return self._time(point)
 
-    def _time(self, call: Callable[[], object]) -> float:
-        times = []
-        for _ in range(REPEATS):
-            start = time.perf_counter()
-            call()
-            if self._runner.table.device.type == "cuda":
-                torch.cuda.synchronize(self._runner.table.device)
-            times.append(time.perf_counter() - start)
+    def _time(self, point: _Point) -> float:
+        table, shape = self._runner.table, self._shape(point)
+        self._wait()
+        start = time.perf_counter()
+        self._runner.execute(shape)
+        self._wait()
+        seconds = time.perf_counter() - start
         # The times decide what is measured next, which all ranks must do together.
-        ranks = self._runner.table.ranks
-        return ranks.share(min(times)) if ranks else min(times)
+        return table.ranks.share(seconds) if table.ranks else seconds
+
+    def _wait(self) -> None:
+        if self._runner.table.device.type == "cuda":
+            torch.cuda.synchronize(self._runner.table.device)
 
 
-def _interpolate(points: Mapping[int, float], x: int) -> float:
+def _sizes(most: int) -> Iterator[int]:
+    """1, 4, 16, ... and then `most`."""
+    size = 1
+    while size < most:
+        yield size
+        size *= 4
+    yield most
+
+
+def _interpolate(points: Mapping[int, float], x: float) -> float:
     """Piecewise linear and never falling; past the last point, along the last segment."""
     xs = sorted(points)
     if len(xs) == 1:

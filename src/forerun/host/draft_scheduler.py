@@ -1,13 +1,12 @@
 """How deep to draft and how many drafts to verify, for the most tokens per second."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from forerun.config import DecodingConfig
-from forerun.host.acceptance import AcceptanceModel
+from forerun.host.acceptance import AcceptanceModel, Survival
 from forerun.host.protocols import WorkerNeeds
 from forerun.host.ranks import Ranks
 from forerun.host.step import Phase, SpecMetadata, StepShape, WorkerOutput
@@ -18,11 +17,9 @@ With neither drafts nor depth, it is that of plain decoding."""
 
 # Drafting stays at full depth until this many requests' drafts have been seen.
 MIN_SAMPLES = 16
-REPLAN_STEPS = 16
+REPLAN_STEPS = 32
 # This share of the time goes on finding out whether more drafts would now pay.
 PROBE_SHARE = 0.01
-# While drafting pays, a probe's drafts earn back most of their cost, so there can be more probes.
-DRAFTING_PROBE_SHARE = 0.03
 PROBE_DRAFTS = 4
 
 
@@ -33,11 +30,20 @@ class DraftPlan(NamedTuple):
     draft_budget: int | None
 
 
+class _Choice(NamedTuple):
+    """What pays best at one batch size, and its tokens per unit of time."""
+
+    depth: int
+    budget: int
+    rate: float
+
+
 class DraftScheduler:
     """Call `plan` before each step, and `observe` after it.
 
-    A budget comes only from drafts that have been judged already. One that looked at the waiting
-    drafts would depend on the tokens that it admits, and so bias rejection sampling.
+    Under `rejection` and `block`, a budget comes only from drafts that have been judged already.
+    One that looked at the waiting drafts would depend on the tokens that it admits, which biases
+    those methods. Under `match`, no choice of drafts can change a token.
 
     Args:
         cost: Needed if `is_adaptive(config, needs)`.
@@ -54,15 +60,16 @@ class DraftScheduler:
         if cost is None and self.is_adaptive(config, needs):
             raise ValueError("adaptive_draft_len needs a step cost")
         self._cost = cost if self.is_adaptive(config, needs) else None
-        self._max_depth, self._ranks = needs.max_depth, ranks
+        self._max_depth, self._max_drafts, self._ranks = needs.max_depth, needs.max_drafts, ranks
+        self._may_see_drafts = config.method == "match"
         self._schedule = config.draft_len_schedule
         if config.max_concurrency is not None:
             self._schedule = {config.max_concurrency: needs.max_depth}
         self._model = AcceptanceModel(needs)
-        self._best_plans: dict[int, DraftPlan] = {}
+        self._choices: dict[tuple[int, bool], _Choice] = {}
         self._steps_observed = 0
-        # The last step's drafts, if it drafted at full depth: rows by slot, survival, parents.
-        self._unjudged: tuple[dict[int, int], Tensor, Tensor] | None = None
+        # The last step's drafts, if it drafted at full depth: each slot's survival and parents.
+        self._unjudged: dict[int, tuple[Survival, list[int]]] = {}
         self._probe_credit, self._is_probing = 0.0, False
 
     @staticmethod
@@ -70,78 +77,106 @@ class DraftScheduler:
         is_manual = config.draft_len_schedule is not None or config.max_concurrency is not None
         return config.adaptive_draft_len and needs.max_depth > 0 and not is_manual
 
-    def plan(self, batch: int) -> DraftPlan:
-        """The plan for a step of that many requests."""
+    def plan(self, batch: int, waiting: Sequence[Survival] | None = None) -> DraftPlan:
+        """The plan for a step of that many requests.
+
+        Args:
+            waiting: The survival of each decoding request's drafts, if the host can read it
+                without a wait. The budget then suits these very drafts, where that is lossless.
+        """
         if self._schedule is not None:
             sizes = [size for size in self._schedule if size >= batch]
             depth = self._schedule[min(sizes)] if sizes else 0
             return DraftPlan(depth, None if depth else 0)
         if self._cost is None:
             return DraftPlan(self._max_depth, None)
-        plan = self._adapt(batch, self._cost)
+        plan = self._adapt(batch, self._cost, waiting if self._may_see_drafts else None)
         return self._ranks.share(plan) if self._ranks else plan
 
     def observe(self, step: SpecMetadata | StepShape, output: WorkerOutput) -> None:
         """Learns from a finished step. This reads from the device."""
         if self._cost is None or step.defers:
             return
-        if width := output.verified_drafts.tokens.shape[1]:
-            accepted = (output.path.cpu()[:, 1:, None] == torch.arange(1, width + 1)).any(1)
-            self._model.add_outcomes(output.verified_drafts.survival.cpu(), accepted)
-        if self._unjudged is not None:
-            rows, survival, parents = self._unjudged
-            judged = [rows[work.slot] for work in step.work if work.slot in rows]
-            self._model.add_drafts(survival[judged], parents[judged])
-        self._unjudged = None
-        rows = {work.slot: i for i, work in enumerate(step.work) if work.phase >= Phase.LAST_CHUNK}
-        if step.draft_len == self._max_depth and rows:
+        if has_verified := output.verified_drafts.tokens.shape[1] > 0:
+            self._model.add_outcomes(output.verified_drafts.survival.tolist(), output.path.tolist())
+        for work in step.work:
+            if work.slot in self._unjudged:
+                self._model.add_drafts(*self._unjudged[work.slot])
+        self._unjudged = {}
+        if step.draft_len == self._max_depth:
             drafts = output.next_drafts
-            self._unjudged = (
-                rows,
-                drafts.survival.to("cpu", copy=True),
-                drafts.parents.to("cpu", copy=True),
-            )
+            rows = zip(step.work, drafts.survival.tolist(), drafts.parents.tolist(), strict=False)
+            self._unjudged = {
+                work.slot: (survival, parents)
+                for work, survival, parents in rows
+                if work.phase >= Phase.LAST_CHUNK
+            }
 
         self._steps_observed += 1
         count = self._steps_observed
         # Often at first, and after each probe from plain decoding, whose steps aren't counted.
-        is_idle = any(plan.draft_len == 0 for plan in self._best_plans.values())
-        if count % REPLAN_STEPS == 0 or count < REPLAN_STEPS or (is_idle and width):
-            self._best_plans.clear()
+        is_idle = any(not choice.depth for choice in self._choices.values())
+        if count % REPLAN_STEPS == 0 or count < MIN_SAMPLES or (is_idle and has_verified):
+            self._choices.clear()
 
-    def _adapt(self, batch: int, cost: StepCost) -> DraftPlan:
+    def _adapt(self, batch: int, cost: StepCost, waiting: Sequence[Survival] | None) -> DraftPlan:
         if not self._model.num_samples:
             return DraftPlan(self._max_depth, max(batch, PROBE_DRAFTS))
 
-        if batch not in self._best_plans:
-            self._best_plans[batch] = self._search(batch, cost)
-        depth, budget = self._best_plans[batch]
-        assert budget is not None
+        key = batch, waiting is not None
+        if key not in self._choices:
+            self._choices[key] = self._search(batch, cost, sees_drafts=waiting is not None)
+        depth, usual_budget, rate = self._choices[key]
+        budget = usual_budget
+        if waiting:
+            gains = self._model.gains(waiting)
+            budgets = _candidate_budgets(len(gains) - 1, batch)
+            budget = max(budgets, key=lambda n: gains[n] - rate * cost(batch, n, max(depth, 1)))
+
         # A probe drafts at full depth, and its next step verifies more than is thought to pay.
-        generous = budget + max(PROBE_DRAFTS, budget // 2)
-        usual = cost(batch, budget, depth)
-        self._probe_credit += usual * (DRAFTING_PROBE_SHARE if depth else PROBE_SHARE)
-        is_due = self._probe_credit >= cost(batch, generous, self._max_depth) - usual
+        usual = cost(batch, usual_budget, depth)
+        self._probe_credit += usual * PROBE_SHARE
+        price = cost(batch, _generous(usual_budget), self._max_depth) - usual
         was_probing = self._is_probing
-        self._is_probing = is_due or self._model.num_samples < MIN_SAMPLES
+        self._is_probing = self._probe_credit >= price or self._model.num_samples < MIN_SAMPLES
         if self._is_probing:
             self._probe_credit, depth = 0.0, self._max_depth
-        return DraftPlan(depth, generous if was_probing else budget)
+        return DraftPlan(depth, _generous(budget) if was_probing else budget)
 
-    def _search(self, batch: int, cost: StepCost) -> DraftPlan:
-        verified, accepted = self._model.forecast(batch)
-        budgets = _candidate_budgets(verified.shape[1], batch)
-        columns = [budget - 1 for budget in budgets]
-        best, best_rate = DraftPlan(0, 0), batch / cost(batch, 0, 0)
-        forecasts = zip(verified[:, columns].tolist(), accepted[:, columns].tolist(), strict=True)
-        for depth, forecast in enumerate(forecasts, 1):
-            for budget, drafts, gain in zip(budgets, *forecast, strict=True):
-                if (rate := (batch + gain) / cost(batch, round(drafts), depth)) > best_rate:
-                    best, best_rate = DraftPlan(depth, budget), rate
-        return best
+    def _search(self, batch: int, cost: StepCost, sees_drafts: bool) -> _Choice:
+        """Tries each depth on the remembered drafts.
+
+        Args:
+            sees_drafts: Whether each step will get the budget that suits its own drafts.
+        """
+        budgets = _candidate_budgets(batch * self._max_drafts, batch)
+        verified, added = (each[..., budgets] for each in self._model.forecast(batch))
+        if not sees_drafts:
+            verified, added = verified.mean(1, keepdim=True), added.mean(1, keepdim=True)
+        counts, places = verified.round().long().unique(return_inverse=True)
+        depths = range(1, self._max_depth + 1)
+        table = torch.tensor([[cost(batch, n, d) for n in counts.tolist()] for d in depths])
+        times = table.float().gather(1, places.flatten(1)).view_as(places)
+
+        # Tokens over time is greatest where tokens, less time at that very rate, is greatest.
+        best = _Choice(0, 0, batch / cost(batch, 0, 0))
+        while True:
+            picks = (added - best.rate * times).argmax(2, keepdim=True)
+            tokens, time, drafts = (
+                each.gather(2, picks).mean((1, 2)) for each in (batch + added, times, verified)
+            )
+            rate, level = (tokens / time).max(0)
+            if not rate > best.rate * 1.001:
+                return best
+            budget = round(float(drafts[level])) if sees_drafts else budgets[picks[level, 0, 0]]
+            best = _Choice(int(level) + 1, budget, float(rate))
+
+
+def _generous(budget: int) -> int:
+    return budget + max(PROBE_DRAFTS, budget // 2)
 
 
 def _candidate_budgets(most: int, batch: int) -> list[int]:
-    """Budgets that fill a step to a round number of rows, which is where kernels are fastest."""
-    rows = {factor << shift for factor in (2, 3) for shift in range(most.bit_length() + 12)}
-    return sorted({n - batch for n in rows if 0 < n - batch < most} | {most})
+    """Budgets that fill a step to a round number of rows, as a new number costs a compilation."""
+    rows = {factor << shift for factor in (2, 3) for shift in range((most + batch).bit_length())}
+    return sorted({n - batch for n in rows if 0 < n - batch < most} | {0, most})

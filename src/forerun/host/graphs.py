@@ -1,9 +1,9 @@
 """Replaying whole decode steps as graphs: one for each bucket of shapes."""
 
 import gc
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from forerun.host.requests import RequestTable
 from forerun.host.step import MAX_BACKLOG, Phase, StepShape, Work, WorkerOutput
 from forerun.kernels import backend
+from forerun.kernels.upload import upload
 
 Forward = Callable[[StepShape, Tensor], WorkerOutput]
 """A whole step: `lay_out_step` on these arguments, the target's pass, and the worker."""
@@ -21,13 +22,6 @@ Capture = Callable[[Callable[[], WorkerOutput]], tuple[WorkerOutput, Callable[[]
 MIN_CONTEXT = 256
 MAX_GRAPHS = 256
 _START_COLUMN = Work._fields.index("start")
-
-
-def upload(values: Sequence[Any], device: torch.device) -> Tensor:
-    """`torch.tensor(values, device=device)`, except that the host doesn't wait for the device."""
-    # torch hands pinned memory out again only once the copies from it are done.
-    staged = torch.tensor(values, device="cpu", pin_memory=device.type == "cuda")
-    return staged.to(device, non_blocking=True)
 
 
 def capture_on_cuda(device: torch.device | None = None) -> Capture:

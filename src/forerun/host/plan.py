@@ -114,6 +114,20 @@ def lay_out_step(requests: RequestTable, shape: StepShape, work: Tensor) -> Spec
     )
 
 
+def share_budget(survival: Tensor, counts: Tensor, budget: int) -> Tensor:
+    """[B], how many of its first `counts` [B] drafts each request has among the likeliest.
+
+    Args:
+        survival: [B, N].
+    """
+    ranks = torch.arange(survival.shape[1], device=survival.device)
+    # Ties go to the earlier draft, so that a draft's fate never hangs on those after it.
+    offered = survival.masked_fill(ranks >= counts[:, None], -1).T.flatten()
+    chosen = offered.argsort(descending=True, stable=True)[:budget]
+    is_real = offered[chosen] >= 0
+    return torch.zeros_like(counts).index_add(0, chosen % len(counts), is_real.long())
+
+
 def offsets_of(counts: Tensor) -> Tensor:
     """[B + 1], where each of B packed runs begins, and where the last ends."""
     return F.pad(counts.cumsum(0), (1, 0))
@@ -142,12 +156,7 @@ def _drafts_to_verify(
     ranks = torch.arange(width, device=slots.device)
     survival = requests.draft_survival[slots, :width]
     if shape.num_drafts < sum(limits):
-        # Ties go to the earlier draft, so that a draft's fate never hangs on those after it.
-        offered = survival.masked_fill(ranks >= counts[:, None], -1).T.flatten()
-        chosen = offered.argsort(descending=True, stable=True)[: shape.num_drafts]
-        counts = torch.zeros_like(counts).index_add(
-            0, chosen % len(slots), (offered[chosen] >= 0).long()
-        )
+        counts = share_budget(survival, counts, shape.num_drafts)
     dropped = ranks >= counts[:, None]
     tokens = requests.draft_tokens[slots, :width].masked_fill(dropped, -1)
     parents = requests.draft_parents[slots, :width]

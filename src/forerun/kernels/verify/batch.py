@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from forerun.config.sampling import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_STOP_TOKENS, SamplingParams
+from forerun.kernels.upload import upload
 from forerun.kernels.verify.noise import seed_key
 from forerun.kernels.verify.schedule import ARRIVAL_COUNTERS
 
@@ -98,8 +99,9 @@ class SamplingBatch:
             raise ValueError(f"a SamplingBatch needs at least one slot, got {num_slots}")
         idle = _encode(_IDLE, 0, ())
         self.num_slots = num_slots
-        self.floats = _columns([idle.floats], torch.float32).to(device).repeat(1, num_slots)
-        self.ints = _columns([idle.ints], torch.int64).to(device).repeat(1, num_slots)
+        device = torch.device(device)
+        self.floats = upload([idle.floats], device, torch.float32).T.repeat(1, num_slots)
+        self.ints = upload([idle.ints], device).T.repeat(1, num_slots)
         self.biases: Tensor | None = None
         self.arrivals = torch.zeros(ARRIVAL_COUNTERS, dtype=torch.int32, device=device)
         self.device = self.floats.device
@@ -164,8 +166,8 @@ class SamplingBatch:
 
     def _write(self, first: int, slots: list[_Slot]) -> None:
         span = slice(first, first + len(slots))
-        self.floats[:, span] = _columns([slot.floats for slot in slots], torch.float32)
-        self.ints[:, span] = _columns([slot.ints for slot in slots], torch.int64)
+        self.floats[:, span] = upload([each.floats for each in slots], self.device, torch.float32).T
+        self.ints[:, span] = upload([each.ints for each in slots], self.device).T
         self._tally.subtract(self._needs[span])
         self._needs[span] = [slot.needs for slot in slots]
         self._tally.update(self._needs[span])
@@ -191,10 +193,6 @@ class SamplingBatch:
         if Feature.BIAS in self.features and self.biases is None:
             shape = (self.num_slots, MAX_BIASED_TOKENS, 3)
             self.biases = torch.empty(shape, dtype=torch.int32, device=self.device)
-
-
-def _columns(rows: Sequence[Sequence[float]], dtype: torch.dtype) -> Tensor:
-    return torch.tensor(rows, dtype=dtype, device="cpu").T
 
 
 def _encode(params: SamplingParams, prompt_len: int, eos_token_ids: tuple[int, ...]) -> _Slot:
