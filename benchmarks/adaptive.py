@@ -89,7 +89,7 @@ def steer(llm: LLM, texts: Tensor) -> None:
         arguments = target_pass(step)
         logits, rows = arguments[3], step.logit_rows
         wanted = texts[step.slots[step.layout.requests[rows]], step.position_ids[rows] + 1, None]
-        logits.scatter_(1, wanted, logits.gather(1, wanted) + STEERING_BIAS * (wanted > 0))
+        logits.scatter_add_(1, wanted, (STEERING_BIAS * (wanted > 0)).to(logits.dtype))
         return arguments
 
     llm.runner.target_pass = steered

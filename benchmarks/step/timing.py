@@ -65,6 +65,7 @@ def time_passes(target: Target, case: Case, size: Size) -> dict[str, Any]:
     llm.step()
     passes = record_passes(llm)
 
+    @torch.inference_mode()  # as a CPU recorded them
     def repeat_all() -> None:
         for one in passes:
             one.repeat()

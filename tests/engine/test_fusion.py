@@ -1,4 +1,5 @@
 import copy
+import itertools
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from forerun import LLM, SamplingParams
 from forerun.checkpoints import packing
 from forerun.checkpoints.fusion import FUSED_FAMILIES, FusedLayer, speed_up
 from forerun.checkpoints.target import Target
+from forerun.host import DraftPlan
 from tests.models import CONFIGS, dspark_drafter, mtp_drafter, random_prompts, tiny_model
 from tests.references import record_drafts
 
@@ -97,7 +99,7 @@ def test_a_layer_that_was_altered_runs_as_it_is(change):
     check_equals_transformers(model, target)
 
 
-@pytest.mark.parametrize("worker", ["tree", "dspark"])
+@pytest.mark.parametrize("worker", ["tree", "vanilla", "dspark"])
 def test_a_fused_drafter_drafts_the_same(worker):
     target = Target(tiny_model(dtype=torch.float32))
     drafts = []
@@ -107,6 +109,9 @@ def test_a_fused_drafter_drafts_the_same(worker):
             speed_up(drafter)
         assert bool(count_fused(drafter)) == is_fused
         llm = LLM(target, CONFIGS[worker], draft_model=drafter)
+        # Below full depth, a fused layer only fills its cache.
+        depths = itertools.cycle([0, 1, 3, 3])
+        llm.draft_scheduler.plan = lambda *_, depths=depths: DraftPlan(next(depths), None)
         records = record_drafts(llm)
         llm.generate(PROMPTS, PARAMS)
         drafts.append([(each.tokens[i], each.survival[i]) for _, i, each in records])

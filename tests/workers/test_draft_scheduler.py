@@ -145,7 +145,7 @@ def test_the_budget_does_not_anticipate_the_tokens_that_it_admits(method, peeks)
     table.admit(0, [0], SamplingParams(seed=0))
     start = 0
     for _ in range(trials):
-        budget = scheduler.plan(1, table.draft_survival[:1].tolist()).draft_budget
+        budget = scheduler.plan(1, table.draft_survival[:1]).draft_budget
         if peeks:
             gains = [1, *(1 + table.draft_survival[0].cumsum(0))]
             budget = max(range(3), key=lambda n: gains[n] * steps_per_second[n])
@@ -198,7 +198,7 @@ def test_under_match_the_budget_suits_the_drafts_that_wait():
         logits = torch.tensor([1.0, 0.0]).expand(5, -1)
         scheduler.observe(step, worker(None, None, None, logits, NoCache(), step, None))
     waiting = [[0.9, 0.8, 0.7, 0.6], [0.9, 0.02, 0.01, 0.01], [0.01] * 4]
-    assert [scheduler.plan(1, [each]).draft_budget for each in waiting] == [4, 1, 0]
+    assert [scheduler.plan(1, torch.tensor([each])).draft_budget for each in waiting] == [4, 1, 0]
 
 
 def test_the_measured_cost_follows_its_measurements(monkeypatch):
@@ -206,7 +206,7 @@ def test_the_measured_cost_follows_its_measurements(monkeypatch):
         return max(16, batch + drafts) + batch / 2 + depth * (1 + batch / 8) + backlog * batch / 8
 
     def time(_, point):
-        return true_cost(point.batch, point.batch * point.drafts_each, *point[2:])
+        return true_cost(point.batch, point.batch * point.drafts_each, point.depth, point.backlog)
 
     monkeypatch.setattr(MeasuredStepCost, "_time", time)
     cost = MeasuredStepCost(tiny_llm("eagle", max_batch_size=128).runner)

@@ -52,6 +52,18 @@ class FusedLayer(nn.Module):
         for projection in (self._qkv, self._output, *self._feed_forward):
             projection.refresh()
 
+    def heads(
+        self, hidden: Tensor, rotation: tuple[Tensor, Tensor]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries, keys and values [T, heads, D] of the layer's input [T, hidden size]."""
+        query_heads, kv_heads, (cos, sin) = self._query_heads, self._kv_heads, rotation
+        heads = self._qkv(rms_norm(hidden, *self._input_norm))
+        heads = heads.view(hidden.shape[0], -1, self._head_size)
+        heads, values = heads.split_with_sizes([query_heads + kv_heads, kv_heads], 1)
+        heads = rotate_heads(heads, query_heads, cos[0], sin[0], self._head_norms)
+        queries, keys = heads.split_with_sizes([query_heads, kv_heads], 1)
+        return queries, keys, values
+
     def forward(
         self,
         hidden_states: Tensor,
@@ -62,16 +74,9 @@ class FusedLayer(nn.Module):
         **_: Any,
     ) -> Tensor:
         """`hidden_states` and the result are [1, T, hidden size]."""
-        hidden, (cos, sin) = hidden_states[0], position_embeddings
-        num_rows, query_heads, kv_heads = hidden.shape[0], self._query_heads, self._kv_heads
-        heads = self._qkv(rms_norm(hidden, *self._input_norm)).view(num_rows, -1, self._head_size)
-        heads, values = heads.split_with_sizes([query_heads + kv_heads, kv_heads], 1)
-        heads = rotate_heads(heads, query_heads, cos[0], sin[0], self._head_norms)
-        queries, keys = heads.split_with_sizes([query_heads, kv_heads], 1)
-        cache = CacheKey.of(self._number, draft_cache)
-        attended = attn_metadata.attend(cache, queries, keys, values, self._kind)
-
-        total = self._output(attended.reshape(num_rows, -1))
+        hidden, cache = hidden_states[0], CacheKey.of(self._number, draft_cache)
+        attended = attn_metadata.attend(cache, *self.heads(hidden, position_embeddings), self._kind)
+        total = self._output(attended.flatten(1))
         normed = rms_norm(total, *self._mlp_norm, residual=hidden)
         if not self._feed_forward:
             return total + self._own_feed_forward(normed[None])

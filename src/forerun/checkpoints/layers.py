@@ -37,6 +37,15 @@ class LentLayer(nn.Module):
             draft_cache=cache,
         )[0]
 
+    def store(
+        self, hidden: Tensor, positions: Tensor, attn_metadata: Attention, cache: int
+    ) -> None:
+        if (fused := getattr(self.lent, "fused", None)) is None:
+            self(hidden, positions, attn_metadata, cache)
+        else:
+            _, keys, values = fused.heads(hidden, self._rotary(hidden[None], positions[None]))
+            attn_metadata.store(CacheKey(True, cache), keys, values)
+
 
 class LentLayers(nn.ModuleList):
     """A `DecoderLayer` made of several layers, of which one attends."""

@@ -36,10 +36,20 @@ class MTPModule(nn.Module):
         self, embedded: Tensor, hidden: Tensor, positions: Tensor, attn_metadata: Any, cache: int
     ) -> Tensor:
         """`embedded`, `hidden` and the result are [T, hidden size]."""
+        return self.norm(self.block(self._join(embedded, hidden), positions, attn_metadata, cache))
+
+    def store(
+        self, embedded: Tensor, hidden: Tensor, positions: Tensor, attn_metadata: Any, cache: int
+    ) -> None:
+        """Fills the cache as `forward` does, with as little of the rest as the layer allows."""
+        store = getattr(self.block, "store", self.block)
+        store(self._join(embedded, hidden), positions, attn_metadata, cache)
+
+    def _join(self, embedded: Tensor, hidden: Tensor) -> Tensor:
         parts = [self.enorm(embedded), self.hnorm(hidden)]
         joined = self.eh_proj(torch.cat(parts[::-1] if self.hidden_first else parts, dim=-1))
         # Under autocast, the residual stream keeps the input's precision.
-        return self.norm(self.block(joined.to(hidden.dtype), positions, attn_metadata, cache))
+        return joined.to(hidden.dtype)
 
 
 class MTPDrafter(nn.Module):
@@ -69,6 +79,15 @@ class MTPDrafter(nn.Module):
             module: It has a cache of its own. Modules past the last layer reuse the weights.
         """
         layer = self.layers[module % len(self.layers)]
-        positions = positions.clamp(max=self.max_positions - 1)
+        return layer(*self._inputs(tokens, hidden, positions), attn_metadata, module)
+
+    def store(
+        self, tokens: Tensor, hidden: Tensor, positions: Tensor, attn_metadata: Any, module: int = 0
+    ) -> None:
+        """`forward`, for when only the module's cache is wanted."""
+        layer: Any = self.layers[module % len(self.layers)]
+        layer.store(*self._inputs(tokens, hidden, positions), attn_metadata, module)
+
+    def _inputs(self, tokens: Tensor, hidden: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
         embedded = self.vocabulary.embed(tokens).to(hidden.dtype)
-        return layer(embedded, hidden, positions, attn_metadata, module)
+        return embedded, hidden, positions.clamp(max=self.max_positions - 1)

@@ -33,6 +33,11 @@ from forerun.workers import SpecWorkerBase, phase
 Batch = Sequence[tuple[Request, Work]]
 
 
+def like_with_like(work: Work) -> tuple[int, int]:
+    """The order of a step's requests. Attention pads neighbours to a common shape."""
+    return work.num_rows, work.start
+
+
 class Runner:
     def __init__(
         self,
@@ -64,8 +69,7 @@ class Runner:
             batch, (draft_len, budget) = self._plan_exactly(batch, drafting)
         else:
             draft_len, budget = drafting.plan(len(batch))
-        # Attention pads neighbours to a common shape, so put like with like.
-        batch = sorted(batch, key=lambda entry: (entry[1].num_rows, entry[1].start))
+        batch = sorted(batch, key=lambda entry: like_with_like(entry[1]))
         requests, work = zip(*batch, strict=True)
         shape = self.shape(work, draft_len, budget)
         if any(request.token_mask for request in requests):
@@ -118,15 +122,13 @@ class Runner:
 
     def _plan_exactly(self, batch: Batch, drafting: DraftScheduler) -> tuple[Batch, DraftPlan]:
         """On a CPU, reading the drafts is free, and attention pays for a bound on rows."""
-        if not any(work.num_drafts for _, work in batch):
-            return batch, drafting.plan(len(batch), [])
-        fitted = shape_step(self.table, [work for _, work in batch]).work
-        offered = [work.num_drafts for work in fitted]
         survival = self.table.draft_survival[[work.slot for _, work in batch]]
-        waiting = [row[:count] for row, count in zip(survival.tolist(), offered, strict=True)]
-        plan = drafting.plan(len(batch), waiting)
-        if plan.draft_budget and plan.draft_budget < sum(offered) and len(batch) > 1:
-            shares = share_budget(survival, torch.tensor(offered), plan.draft_budget).tolist()
+        plan = drafting.plan(len(batch), survival)
+        budget = plan.draft_budget
+        if budget and len(batch) > 1 and budget < sum(work.num_drafts for _, work in batch):
+            fitted = shape_step(self.table, [work for _, work in batch]).work
+            offered = torch.tensor([work.num_drafts for work in fitted])
+            shares = share_budget(survival, offered, budget).tolist()
             batch = [
                 (request, work._replace(num_rows=work.num_rows - work.num_drafts + share))
                 for (request, work), share in zip(batch, shares, strict=True)

@@ -3,29 +3,32 @@
 import time
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import torch
 
-from forerun.engine.runner import Runner
+from forerun.engine.runner import Runner, like_with_like
 from forerun.host import Phase, StepShape, Work
 from forerun.host.step import MAX_BACKLOG
 
-CONTEXT = 192
+CONTEXTS = (160, 96, 224, 128, 192)
+# How a budget of one draft for each request tends to be shared, when it has a choice.
+SHARES = (0, 1, 1, 2)
 ROUNDS = 3
-# Once a step takes this many times as long as the smallest, its time is taken to be linear in
-# requests. Past the second ratio, it is linear in drafts.
-LINEAR_IN_REQUESTS, LINEAR_IN_DRAFTS = 3, 1.3
+# Once a step takes this many times as long as the smallest, its time is taken to be linear.
+COMPUTE_BOUND = 3
 CATCH_UP_BATCH = 4
 
 
 class _Point(NamedTuple):
-    """A step in which every request has that many drafts and that backlog."""
+    """A step whose requests have that many drafts on average, and each that backlog."""
 
     batch: int
     drafts_each: int = 0
     depth: int = 0
     backlog: int = 0
+    is_ragged: bool = False
 
 
 class MeasuredStepCost:
@@ -40,14 +43,16 @@ class MeasuredStepCost:
         needs, slots = runner.table.needs, runner.table.padding_slot
         times: dict[_Point, float] = {}
         for batch in _sizes(slots):
-            for depth in {0, 1, needs.max_depth}:
-                times[_Point(batch, 0, depth)] = self._first_time(_Point(batch, 0, depth))
+            points = {_Point(batch, 0, depth) for depth in (0, 1, needs.max_depth)}
+            if batch >= len(SHARES) and needs.max_drafts > 1:
+                points.add(_Point(batch, 1, 1, is_ragged=True))
+            times |= {point: self._first_time(point) for point in sorted(points)}
             for drafts in _sizes(needs.max_drafts):
                 point = _Point(batch, drafts, 1)
                 times[point] = self._first_time(point)
-                if times[point] > LINEAR_IN_DRAFTS * times[_Point(batch, 0, 1)]:
-                    break
-            if times[_Point(batch)] > LINEAR_IN_REQUESTS * times[_Point(1)]:
+                if times[point] - times[_Point(batch, 0, 1)] > times[_Point(1)]:
+                    break  # far enough into the linear part to know its slope
+            if times[_Point(batch)] > COMPUTE_BOUND * times[_Point(1)]:
                 break
         batches = sorted({point.batch for point in times})
         catch_up = _Point(max(b for b in batches if b <= CATCH_UP_BATCH), backlog=MAX_BACKLOG)
@@ -61,7 +66,11 @@ class MeasuredStepCost:
         self._idling = extra / catch_up.batch / (MAX_BACKLOG + 1)
         self._by_depth: dict[int, dict[int, float]] = {batch: {} for batch in batches}
         self._by_drafts: dict[int, dict[int, float]] = {batch: {} for batch in batches}
-        for (batch, drafts, depth, _), seconds in times.items():
+        self._raggedness = dict.fromkeys(batches, 0.0)
+        for (batch, drafts, depth, _, is_ragged), seconds in times.items():
+            if is_ragged:
+                self._raggedness[batch] = max(seconds - times[_Point(batch, 1, 1)], 0)
+                continue
             if not drafts:
                 self._by_depth[batch][depth] = seconds
             if depth == 1:
@@ -74,17 +83,24 @@ class MeasuredStepCost:
         return self._known[batch, drafts, depth]
 
     def _estimate(self, batch: int, drafts: int, depth: int) -> float:
+        needs, each = self._runner.table.needs, drafts / batch
+        # Shares are even if hardly any draft is verified, or all of a chain.
+        unevenness = min(2 * each, 1 if needs.branches else max(depth - each, 0), 1)
         times = {}
         for size, by_drafts in self._by_drafts.items():
-            verifying = _interpolate(by_drafts, drafts / batch) - by_drafts[0]
-            times[size] = _interpolate(self._by_depth[size], depth) + verifying
+            verifying = _interpolate(by_drafts, each) - by_drafts[0]
+            uneven = unevenness * self._raggedness[size]
+            times[size] = _interpolate(self._by_depth[size], depth) + verifying + uneven
         return _interpolate(times, batch) + (0 if depth else self._idling * batch)
 
     def _shape(self, point: _Point) -> StepShape:
-        rows = 1 + point.drafts_each
-        start = max(0, min(CONTEXT, self._runner.table.max_seq_len - 2 - rows))
-        work = [Work(slot, Phase.DECODE, start, rows, point.backlog) for slot in range(point.batch)]
-        return self._runner.shape(work, point.depth, None)
+        counts = [*islice(cycle(SHARES if point.is_ragged else [point.drafts_each]), point.batch)]
+        room = max(self._runner.table.max_seq_len - 3 - max(counts), 0)
+        work = [
+            Work(slot, Phase.DECODE, min(start, room), 1 + count, point.backlog)
+            for slot, (start, count) in enumerate(zip(cycle(CONTEXTS), counts))
+        ]
+        return self._runner.shape(sorted(work, key=like_with_like), point.depth, None)
 
     def _first_time(self, point: _Point) -> float:
         self._runner.warm_up(self._shape(point))

@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Collection, Sequence
-from itertools import accumulate
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from forerun.host.protocols import WorkerNeeds
@@ -19,59 +20,67 @@ PRIOR_TRIALS = 8.0
 # past the first adds less than its own chance.
 LATER_DRAFT_WORTH = 0.88
 
-Survival = Sequence[float]
-"""One request's row of `Drafts.survival`."""
+
+class Sample(NamedTuple):
+    """One request's rows of `Drafts`, and the `draft_len` that made them."""
+
+    survival: list[float]
+    parents: list[int]
+    draft_len: int
 
 
 class AcceptanceModel:
-    """Remembers the survival of recent full-depth drafts, and how well survival comes true.
+    """Remembers the survival of recent drafts, and how well survival comes true.
 
-    What runs in every step uses lists, as a few numbers take longer in tensors.
+    What learns from every step uses lists, as a few numbers take longer in tensors.
     """
 
     def __init__(self, needs: WorkerNeeds) -> None:
         self._max_depth, self._max_drafts = needs.max_depth, needs.max_drafts
-        # Each request's survival and depths, padded to the most drafts.
-        self._samples: deque[tuple[list[float], list[int]]] = deque(maxlen=REMEMBERED_REQUESTS)
+        # Each request's survival and depths, padded to the most drafts, and its `draft_len`.
+        self._samples: deque[tuple[list[float], list[int], int]] = deque(maxlen=REMEMBERED_REQUESTS)
+        # Per depth, over the samples that reached it: the survival there, and one level above.
+        self._masses = [(0.0, 0.0)] * (needs.max_depth + 1)
         # Per bin of survival: the drafts accepted, and the summed survival of those verified.
         self._hits, self._predicted = [0.0] * BINS, [0.0] * BINS
-        self._corrections = [1.0] * BINS
+        self._discounts = torch.full((needs.max_drafts,), LATER_DRAFT_WORTH, device="cpu")
+        self._discounts[:1] = 1
 
     @property
     def num_samples(self) -> int:
         return len(self._samples)
 
-    def add_drafts(self, survival: Survival, parents: Sequence[int]) -> None:
-        """Takes one request's rows of `Drafts` that were made at full depth."""
-        depths = [0]
-        for parent in parents:
-            depths.append(depths[parent] + 1 if 0 <= parent < len(depths) else 1)
-        spare = [0] * (self._max_drafts - len(survival))
-        self._samples.append(([*survival, *spare], depths[1:] + spare))
+    def add_drafts(self, sample: Sample) -> None:
+        depths, masses = [0], [0.0] * (sample.draft_len + 1)
+        for chance, parent in zip(sample.survival, sample.parents, strict=True):
+            above = depths[parent] if 0 <= parent < len(depths) else 0
+            depths.append(min(above + 1, sample.draft_len))
+            masses[depths[-1]] += chance
+        kept = 1 - 1 / REMEMBERED_REQUESTS
+        for depth in range(2, sample.draft_len + 1):
+            own, upper = self._masses[depth]
+            self._masses[depth] = kept * own + masses[depth], kept * upper + masses[depth - 1]
+        spare = [0] * (self._max_drafts - len(sample.survival))
+        self._samples.append(([*sample.survival, *spare], depths[1:] + spare, sample.draft_len))
 
-    def add_outcomes(self, verified: Sequence[Survival], paths: Sequence[Collection[int]]) -> None:
-        """Takes a step's verified drafts, with 0 for none, and the rows that it accepted."""
+    def add_outcomes(
+        self, verified: Sequence[Sequence[float]], paths: Sequence[Collection[int]]
+    ) -> None:
+        """Takes the survival of a step's drafts, 0 if unverified, and the rows that it accepted."""
         kept = (1 - 1 / OUTCOME_MEMORY) ** sum(map(any, verified))
-        hits = self._hits = [count * kept for count in self._hits]
-        predicted = self._predicted = [total * kept for total in self._predicted]
+        self._hits = [count * kept for count in self._hits]
+        self._predicted = [total * kept for total in self._predicted]
         for survival, path in zip(verified, paths, strict=True):
             for row, chance in enumerate(survival, 1):
                 if chance > 0:
-                    hits[_bin(chance)] += row in path
-                    predicted[_bin(chance)] += chance
-        # A bin with few trials of its own errs as the others do on the whole.
-        overall = (sum(hits) + 0.5) / (sum(predicted) + 0.5)
-        priors = (PRIOR_TRIALS * ((index + 0.5) / BINS) ** 2 for index in range(BINS))
-        self._corrections = [
-            (seen + prior * overall) / (expected + prior)
-            for seen, expected, prior in zip(hits, predicted, priors, strict=True)
-        ]
+                    index = min(int(min(chance, 1) ** 0.5 * BINS), BINS - 1)
+                    self._hits[index] += row in path
+                    self._predicted[index] += chance
 
-    def gains(self, waiting: Sequence[Survival]) -> list[float]:
-        """Entry n is the tokens that the likeliest n of these drafts are expected to add."""
-        drafts = [pair for row in waiting for pair in zip(row, self._worth(row), strict=True)]
-        drafts.sort(reverse=True)
-        return [0, *accumulate(worth for survival, worth in drafts if survival > 0)]
+    def gains(self, waiting: Tensor) -> list[float]:
+        """Entry n is the tokens that the likeliest n of the drafts `waiting` [B, N] should add."""
+        order = waiting.flatten().argsort(descending=True)
+        return [0, *self._worth(waiting).flatten()[order].cumsum(0).tolist()]
 
     def forecast(self, batch: int) -> tuple[Tensor, Tensor]:
         """Replays the remembered drafts as batches, each verifying its likeliest drafts first.
@@ -82,25 +91,47 @@ class AcceptanceModel:
         """
         groups = max(1, self.num_samples // batch)
         rows = -1 - torch.arange(groups * batch) % self.num_samples
-        samples = [(chances, depths, self._worth(chances)) for chances, depths in self._samples]
-        table = torch.tensor(samples, dtype=torch.float32)[rows].transpose(0, 1)
-        table = table.reshape(3, groups, -1)
-        survival, depths, worth = table.gather(
-            2, table[0].argsort(descending=True).expand_as(table)
-        )
+        survival, depths = self._at_full_depth()
+        table = torch.stack([survival, depths, self._worth(survival)])[:, rows].view(3, groups, -1)
+        order = table[0].argsort(descending=True)
+        survival, depths, worth = table.gather(2, order.expand_as(table))
         exists = (depths <= torch.arange(1, self._max_depth + 1)[:, None, None]) & (survival > 0)
         places = exists.cumsum(2)
-        totals = torch.zeros(self._max_depth, groups, exists.shape[2] + 1)
+        totals = survival.new_zeros(self._max_depth, groups, exists.shape[2] + 1)
         verified, added = (
             totals.scatter_add(2, places, values).cumsum(2)
             for values in (exists.float(), exists * worth)
         )
         return verified, added
 
-    def _worth(self, survival: Survival) -> list[float]:
-        chances = [min(chance * self._corrections[_bin(chance)], 1) for chance in survival]
-        return chances[:1] + [chance * LATER_DRAFT_WORTH for chance in chances[1:]]
+    def _at_full_depth(self) -> tuple[Tensor, Tensor]:
+        """Each sample's survival and depths, [samples, drafts], as if drafted at full depth.
 
+        Below its last level, survival falls as it did in the samples that went deeper.
+        """
+        survival, depths, reached = (
+            torch.tensor(each, dtype=torch.float32) for each in zip(*self._samples, strict=True)
+        )
+        falls = torch.tensor([min(own / (upper + 1e-6), 1) for own, upper in self._masses])
+        levels = torch.arange(len(falls))
+        is_below = levels > reached[:, None]
+        shares = falls.where(is_below, 1).cumprod(1) * is_below
+        guessed = shares[..., None] * (survival * (depths == reached[:, None]))[:, None]
+        # Level 0 is never below, so its place is free for the drafts that were really made.
+        guessed[:, 0] = survival
+        guessed_depths = F.pad(depths[:, None], (0, 0, 0, self._max_depth)) + levels[:, None]
+        likeliest = guessed.flatten(1).topk(self._max_drafts)
+        return likeliest.values, guessed_depths.flatten(1).gather(1, likeliest.indices)
 
-def _bin(survival: float) -> int:
-    return int(survival**0.5 * BINS) if 0 <= survival < 1 else BINS - 1
+    def _worth(self, survival: Tensor) -> Tensor:
+        """The tokens that each of the drafts [B, N] should add, if it is verified."""
+        # A bin with few trials of its own errs as the others do on the whole.
+        overall = (sum(self._hits) + 0.5) / (sum(self._predicted) + 0.5)
+        priors = (PRIOR_TRIALS * ((index + 0.5) / BINS) ** 2 for index in range(BINS))
+        corrections = [
+            (seen + prior * overall) / (expected + prior)
+            for seen, expected, prior in zip(self._hits, self._predicted, priors, strict=True)
+        ]
+        bins = (survival.sqrt() * BINS).long().clamp(0, BINS - 1)
+        chances = (survival * survival.new_tensor(corrections)[bins]).clamp(max=1)
+        return chances * self._discounts[: survival.shape[1]]

@@ -1,12 +1,13 @@
 """How deep to draft and how many drafts to verify, for the most tokens per second."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from forerun.config import DecodingConfig
-from forerun.host.acceptance import AcceptanceModel, Survival
+from forerun.host.acceptance import AcceptanceModel, Sample
 from forerun.host.protocols import WorkerNeeds
 from forerun.host.ranks import Ranks
 from forerun.host.step import Phase, SpecMetadata, StepShape, WorkerOutput
@@ -68,8 +69,8 @@ class DraftScheduler:
         self._model = AcceptanceModel(needs)
         self._choices: dict[tuple[int, bool], _Choice] = {}
         self._steps_observed = 0
-        # The last step's drafts, if it drafted at full depth: each slot's survival and parents.
-        self._unjudged: dict[int, tuple[Survival, list[int]]] = {}
+        # The last step's drafts, by slot.
+        self._unjudged: dict[int, Sample] = {}
         self._probe_credit, self._is_probing = 0.0, False
 
     @staticmethod
@@ -77,12 +78,13 @@ class DraftScheduler:
         is_manual = config.draft_len_schedule is not None or config.max_concurrency is not None
         return config.adaptive_draft_len and needs.max_depth > 0 and not is_manual
 
-    def plan(self, batch: int, waiting: Sequence[Survival] | None = None) -> DraftPlan:
+    def plan(self, batch: int, waiting: Tensor | None = None) -> DraftPlan:
         """The plan for a step of that many requests.
 
         Args:
-            waiting: The survival of each decoding request's drafts, if the host can read it
-                without a wait. The budget then suits these very drafts, where that is lossless.
+            waiting: [batch, drafts] on the CPU, those requests' rows of `draft_survival`, if the
+                host can read them without a wait. The budget then suits these very drafts, where
+                that is lossless.
         """
         if self._schedule is not None:
             sizes = [size for size in self._schedule if size >= batch]
@@ -101,13 +103,13 @@ class DraftScheduler:
             self._model.add_outcomes(output.verified_drafts.survival.tolist(), output.path.tolist())
         for work in step.work:
             if work.slot in self._unjudged:
-                self._model.add_drafts(*self._unjudged[work.slot])
+                self._model.add_drafts(self._unjudged[work.slot])
         self._unjudged = {}
-        if step.draft_len == self._max_depth:
+        if step.draft_len:
             drafts = output.next_drafts
             rows = zip(step.work, drafts.survival.tolist(), drafts.parents.tolist(), strict=False)
             self._unjudged = {
-                work.slot: (survival, parents)
+                work.slot: Sample(survival, parents, step.draft_len)
                 for work, survival, parents in rows
                 if work.phase >= Phase.LAST_CHUNK
             }
@@ -119,7 +121,7 @@ class DraftScheduler:
         if count % REPLAN_STEPS == 0 or count < MIN_SAMPLES or (is_idle and has_verified):
             self._choices.clear()
 
-    def _adapt(self, batch: int, cost: StepCost, waiting: Sequence[Survival] | None) -> DraftPlan:
+    def _adapt(self, batch: int, cost: StepCost, waiting: Tensor | None) -> DraftPlan:
         if not self._model.num_samples:
             return DraftPlan(self._max_depth, max(batch, PROBE_DRAFTS))
 
@@ -128,20 +130,21 @@ class DraftScheduler:
             self._choices[key] = self._search(batch, cost, sees_drafts=waiting is not None)
         depth, usual_budget, rate = self._choices[key]
         budget = usual_budget
-        if waiting:
+        if waiting is not None and (depth or self._unjudged):
             gains = self._model.gains(waiting)
-            budgets = _candidate_budgets(len(gains) - 1, batch)
+            budgets = _candidate_budgets(int(waiting.count_nonzero()), batch)
             budget = max(budgets, key=lambda n: gains[n] - rate * cost(batch, n, max(depth, 1)))
 
         # A probe drafts at full depth, and its next step verifies more than is thought to pay.
         usual = cost(batch, usual_budget, depth)
         self._probe_credit += usual * PROBE_SHARE
-        price = cost(batch, _generous(usual_budget), self._max_depth) - usual
+        generous = _round_budget(usual_budget + max(PROBE_DRAFTS, usual_budget // 4), batch)
+        price = cost(batch, generous, self._max_depth) - usual
         was_probing = self._is_probing
         self._is_probing = self._probe_credit >= price or self._model.num_samples < MIN_SAMPLES
         if self._is_probing:
             self._probe_credit, depth = 0.0, self._max_depth
-        return DraftPlan(depth, _generous(budget) if was_probing else budget)
+        return DraftPlan(depth, max(budget, generous) if was_probing else budget)
 
     def _search(self, batch: int, cost: StepCost, sees_drafts: bool) -> _Choice:
         """Tries each depth on the remembered drafts.
@@ -172,11 +175,15 @@ class DraftScheduler:
             best = _Choice(int(level) + 1, budget, float(rate))
 
 
-def _generous(budget: int) -> int:
-    return budget + max(PROBE_DRAFTS, budget // 2)
+def _round_budget(budget: int, batch: int) -> int:
+    """Up to a round number of rows, as each new number costs a compilation or a capture."""
+    rows = batch + budget
+    step = 1 << max(rows.bit_length() - 3, 0)
+    return -(-rows // step) * step - batch
 
 
 def _candidate_budgets(most: int, batch: int) -> list[int]:
-    """Budgets that fill a step to a round number of rows, as a new number costs a compilation."""
-    rows = {factor << shift for factor in (2, 3) for shift in range((most + batch).bit_length())}
-    return sorted({n - batch for n in rows if 0 < n - batch < most} | {0, most})
+    budgets = [0]
+    while budgets[-1] < most:
+        budgets.append(min(_round_budget(budgets[-1] + 1, batch), most))
+    return budgets

@@ -39,7 +39,10 @@ class AttentionMetadata(Protocol):
 
 
 class DecoderLayer(Protocol):
-    """One of the host's transformer layers, lent to a drafter."""
+    """One of the host's transformer layers, lent to a drafter.
+
+    It may also have a method `store`, of the same arguments, that only fills the cache.
+    """
 
     def __call__(self, hidden: Tensor, positions: Tensor, attn_metadata: Any, cache: int) -> Tensor:
         """Runs the layer, residuals included, over the rows of `attn_metadata.layout`.

@@ -17,7 +17,7 @@ from forerun.host import (
 )
 from forerun.workers.base import SpecWorkerBase, phase, require_config
 from forerun.workers.mtp_eagle import catch_up
-from forerun.workers.rows import defer, kept_rows
+from forerun.workers.rows import defer
 from forerun.workers.step import accept, commit
 from forerun.workers.tree import grow_tree, select
 
@@ -56,7 +56,7 @@ class MTPEagleDynamicTreeWorker(SpecWorkerBase):
             return defer(hidden_states, accepted, attn_metadata, step)
 
         with phase("draft"):
-            hidden = catch_up(draft_model, kept_rows(hidden_states, accepted, step), attn_metadata)
+            hidden = catch_up(draft_model, hidden_states, accepted, attn_metadata, step)
             drafts = None
             if step.draft_len:
                 expand = _Expander(draft_model, hidden, accepted.ends, step.slots, attn_metadata)

@@ -9,8 +9,8 @@ from forerun.drafters import MTPDrafter
 from forerun.host import AttentionMetadata, RowLayout, SpecMetadata, WorkerNeeds, WorkerOutput
 from forerun.workers.base import SpecWorkerBase, phase, require_config
 from forerun.workers.chain import ChainBuilder
-from forerun.workers.rows import KeptRows, defer, kept_rows
-from forerun.workers.step import accept, commit
+from forerun.workers.rows import defer, kept_rows
+from forerun.workers.step import Accepted, accept, commit
 
 
 class MTPEagleWorker(SpecWorkerBase):
@@ -44,7 +44,7 @@ class MTPEagleWorker(SpecWorkerBase):
             return defer(hidden_states, accepted, attn_metadata, step)
 
         with phase("draft"):
-            hidden = catch_up(draft_model, kept_rows(hidden_states, accepted, step), attn_metadata)
+            hidden = catch_up(draft_model, hidden_states, accepted, attn_metadata, step)
             chain = ChainBuilder(self.config, accepted, step, vocabulary.subset)
             for depth in range(step.draft_len):
                 tokens = chain.draw(vocabulary.head(hidden))
@@ -55,8 +55,22 @@ class MTPEagleWorker(SpecWorkerBase):
         return commit(accepted, chain.drafts(), attn_metadata, step)
 
 
-def catch_up(draft_model: MTPDrafter, rows: KeptRows, attn_metadata: AttentionMetadata) -> Tensor:
-    """Adds `rows` to the drafter's cache. Returns the state [B, hidden size] of each last row."""
+def catch_up(
+    draft_model: MTPDrafter,
+    hidden_states: Tensor,
+    accepted: Accepted,
+    attn_metadata: AttentionMetadata,
+    step: SpecMetadata,
+) -> Tensor:
+    """Adds the kept rows to the drafter's cache.
+
+    Returns:
+        [B, hidden size], the state of each last row; or no rows, if the step drafts nothing.
+    """
+    rows = kept_rows(hidden_states, accepted, step)
     attn_metadata.layout = rows.layout
-    hidden = draft_model(rows.next_tokens, rows.hidden, rows.layout.cells, attn_metadata)
-    return hidden[rows.layout.last_rows]
+    inputs = rows.next_tokens, rows.hidden, rows.layout.cells, attn_metadata
+    if not step.draft_len:
+        draft_model.store(*inputs)
+        return rows.hidden[:0]
+    return draft_model(*inputs)[rows.layout.last_rows]

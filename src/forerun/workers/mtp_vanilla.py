@@ -54,6 +54,9 @@ class MTPWorker(SpecWorkerBase):
             tokens, hidden, newest = rows.next_tokens, rows.hidden, accepted.newest
             # Modules past `draft_len` draft nothing, but their caches must keep up.
             for module in range(modules):
+                if module == modules - 1 >= step.draft_len:
+                    draft_model.store(tokens, hidden, layout.cells, attn_metadata, module)
+                    break
                 hidden = draft_model(tokens, hidden, layout.cells, attn_metadata, module)
                 if module < step.draft_len:
                     newest = chain.draw(vocabulary.head(hidden[layout.last_rows]))

@@ -12,8 +12,8 @@ from forerun.kernels.attention.plan import DISCARD_CELL, ZERO_CELL, AttentionKin
 # Requests are gathered in groups of about this many cells, which stay in the CPU's cache.
 GROUP_CELLS = 4096
 # In units of one row's attention to one cell: the cost of fetching a cell, and of one more group.
-CELL_COST = 6
-GROUP_COST = 2500
+CELL_COST = 4
+GROUP_COST = 3500
 
 
 @dataclass(frozen=True)

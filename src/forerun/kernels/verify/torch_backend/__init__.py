@@ -1,31 +1,41 @@
 """The PyTorch back end: the CPU's implementation, and the readable specification."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from forerun.kernels.verify.batch import Feature, SamplingBatch
 from forerun.kernels.verify.noise import BLOCK
 from forerun.kernels.verify.torch_backend import noise
-from forerun.kernels.verify.torch_backend.distribution import Options, argmax, draft_rows, draw
+from forerun.kernels.verify.torch_backend.distribution import Options, argmax, race, weigh_drafts
 from forerun.kernels.verify.torch_backend.logprobs import write_logprobs
-from forerun.kernels.verify.torch_backend.match import match_chains, match_trees
+from forerun.kernels.verify.torch_backend.match import draw_ragged_chains, match_chains, match_trees
 from forerun.kernels.verify.torch_backend.ratio import verify_by_ratios
-from forerun.kernels.verify.torch_backend.requests import Requests
+from forerun.kernels.verify.torch_backend.requests import Requests, Step
 from forerun.kernels.verify.types import DraftVocab, Problem, VerifyOutput
 
 # Requests are taken a few at a time, so that the float32 temporaries stay in the CPU's cache.
 CHUNK_LOGITS = 2**20
+# Chains that fill less than this share of their longest's rows aren't padded to it.
+RAGGED = 0.75
 
 
 @torch.inference_mode()
 def verify(problem: Problem, out: VerifyOutput) -> None:
     """Fills `out`."""
-    rule, rows_at_once = match_chains, problem.max_depth + 1
+    batch, vocab_size = len(out.lengths), problem.target_logits.shape[-1]
+    rule: Callable[[Requests], Step] = match_chains
+    rows_at_once = problem.max_depth + 1
     if problem.draft_logits is not None:
         rule = verify_by_ratios
     elif problem.parents is not None or problem.relaxed is not None:
         rule, rows_at_once = match_trees, 1
-    for chunk in _chunks(len(out.lengths), problem.target_logits.shape[-1], rows_at_once):
+    elif problem.offsets is not None and len(problem.target_logits) < RAGGED * batch * rows_at_once:
+        draws = draw_ragged_chains(problem, _chunks(len(problem.target_logits), vocab_size, 1))
+        rule, rows_at_once = partial(match_chains, draws=draws), 1
+    for chunk in _chunks(batch, vocab_size, rows_at_once):
         requests = Requests(problem, chunk)
         step = rule(requests)
         step.write(out, chunk)
@@ -49,7 +59,8 @@ def sample_drafts(
         if Feature.SAMPLING in params.features:
             options = Options.of(params, chunk if slots is None else slots[chunk])
             clocks = noise.clocks(options.key, positions[chunk, None], stream, vocab_size)
-            tokens, bad = draw(draft_rows(logits[chunk], vocab), options, clocks[:, 0])
+            weights, bad = weigh_drafts(logits[chunk], options, vocab)
+            tokens = race(weights, clocks[:, 0], options.greedy)
         elif vocab is None:
             tokens, bad = argmax(logits[chunk])
         else:

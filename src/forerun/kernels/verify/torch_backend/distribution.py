@@ -53,13 +53,15 @@ class Options:
         return (LOG2_E / self[FloatField.TEMPERATURE]).clamp_(max=torch.finfo(torch.float32).max)
 
 
-def draft_rows(logits: Tensor, vocab: DraftVocab | None) -> Tensor:
-    """Draft logits [R, Vd] by target id, with -inf for tokens that the drafter lacks."""
+def weigh_drafts(
+    logits: Tensor, options: Options, vocab: DraftVocab | None
+) -> tuple[Tensor, Tensor]:
+    """`weigh` for draft logits [R, Vd], by target id, with 0 for tokens that the drafter lacks."""
     if vocab is None:
-        return logits
-    rows = logits.new_full((len(logits), vocab.vocab_size), -math.inf)
+        return weigh(logits, options)
     ids = vocab.target_ids.expand(len(logits), -1)
-    return rows.scatter_(1, ids, logits[:, : ids.shape[1]])
+    weights, bad = weigh(logits[:, : ids.shape[1]], options)
+    return weights.new_zeros(len(logits), vocab.vocab_size).scatter_(1, ids, weights), bad
 
 
 def weigh(logits: Tensor, options: Options) -> tuple[Tensor, Tensor]:

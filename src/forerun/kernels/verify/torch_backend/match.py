@@ -9,18 +9,16 @@ from forerun.kernels.verify.noise import Stream
 from forerun.kernels.verify.torch_backend import noise
 from forerun.kernels.verify.torch_backend.distribution import argmax, draw
 from forerun.kernels.verify.torch_backend.requests import Requests, Step
-from forerun.kernels.verify.types import RelaxedAcceptance
+from forerun.kernels.verify.types import Problem, RelaxedAcceptance
 
 
-def match_chains(requests: Requests) -> Step:
-    """Draws from every row at once."""
+def match_chains(requests: Requests, draws: tuple[Tensor, Tensor] | None = None) -> Step:
+    """Draws from every row at once, unless `draw_ragged_chains` has for the whole batch."""
     drafts, levels = requests.drafts[:, : requests.problem.max_depth], requests.levels
-    logits, clocks = requests.edited_chains(), _clocks(requests)
-    if clocks is None:
-        tokens, bad = argmax(logits)
+    if draws is None:
+        tokens, bad = _draw_chains(requests, levels)
     else:
-        tokens, bad = draw(logits, requests.options.repeated(len(levels)), clocks.flatten(0, 1))
-    tokens, bad = tokens.view(-1, len(levels)), bad.view(-1, len(levels))
+        tokens, bad = (each[requests.chunk] for each in draws)
     if requests.forced_count is None:
         descends = tokens[:, :-1] == drafts
     else:
@@ -29,10 +27,39 @@ def match_chains(requests: Requests) -> Step:
     return _trim(requests, tokens, levels, descends, bad)
 
 
+def draw_ragged_chains(problem: Problem, chunks: list[slice]) -> tuple[Tensor, Tensor]:
+    """Draws only from the packed rows that there are, a chunk of them at a time.
+
+    Returns:
+        The tokens, and which rows are bad, each [B, levels]. A row that isn't there is bad.
+    """
+    batch = Requests(problem, slice(0, len(problem.draft_tokens)))
+    assert batch.unusable is not None
+    absent = torch.cat([batch.unusable[:, None], batch.drafts[:, : problem.max_depth] < 0], 1)
+    present = absent.flatten().argsort(stable=True)
+    tokens, bad = torch.zeros_like(absent, dtype=torch.long), torch.ones_like(absent)
+    for chunk in chunks:
+        owners, levels = present[chunk] // absent.shape[1], present[chunk] % absent.shape[1]
+        drawn, is_bad = _draw_chains(Requests(problem, owners), levels[:, None])
+        tokens[owners, levels], bad[owners, levels] = drawn[:, 0], is_bad[:, 0]
+    return tokens, bad
+
+
+def _draw_chains(requests: Requests, levels: Tensor) -> tuple[Tensor, Tensor]:
+    """The tokens and the bad rows, each [B, P], at `levels`: [B, P], or `requests.levels`."""
+    logits, clocks = requests.edited_chains(levels), _clocks(requests, levels)
+    width = levels.shape[-1]
+    if clocks is None:
+        tokens, bad = argmax(logits)
+    else:
+        tokens, bad = draw(logits, requests.options.repeated(width), clocks.flatten(0, 1))
+    return tokens.view(-1, width), bad.view(-1, width)
+
+
 def match_trees(requests: Requests) -> Step:
     """Walks all requests down together, reading one row of each per level."""
     problem, drafts, relaxed = requests.problem, requests.drafts, requests.problem.relaxed
-    parents, clocks = _parents(requests), _clocks(requests)
+    parents, clocks = _parents(requests), _clocks(requests, requests.levels)
     thinking = None if problem.thinking is None else problem.thinking[requests.chunk, None]
 
     # A request that has stopped goes back to the root, and its later tokens are dropped.
@@ -69,11 +96,11 @@ def match_trees(requests: Requests) -> Step:
     return _trim(requests, torch.cat(tokens, 1), path, path[:, 1:] > 0, torch.stack(bad_rows, 1))
 
 
-def _clocks(requests: Requests) -> Tensor | None:
+def _clocks(requests: Requests, levels: Tensor) -> Tensor | None:
     """The noise at each level, or None if every request is greedy."""
     if Feature.SAMPLING not in requests.features:
         return None
-    positions = requests.positions + requests.levels
+    positions = requests.positions + levels
     return noise.clocks(requests.options.key, positions, Stream.TARGET, requests.vocab_size)
 
 

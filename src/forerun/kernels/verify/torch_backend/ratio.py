@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from forerun.kernels.verify.noise import Stream
 from forerun.kernels.verify.torch_backend import noise
-from forerun.kernels.verify.torch_backend.distribution import argmax, draft_rows, race, weigh
+from forerun.kernels.verify.torch_backend.distribution import argmax, race, weigh, weigh_drafts
 from forerun.kernels.verify.torch_backend.requests import Requests, Step
 
 
@@ -17,10 +17,11 @@ def verify_by_ratios(requests: Requests) -> Step:
     batch, depth, vocab_size = len(requests.drafts), problem.max_depth, requests.vocab_size
     drafts, levels = requests.drafts[:, :depth], requests.levels
 
-    p, bad = _by_request(*weigh(requests.edited_chains(), options.repeated(depth + 1)), batch)
+    logits = requests.edited_chains(levels)
+    p, bad = _by_request(*weigh(logits, options.repeated(depth + 1)), batch)
     draft_logits = problem.draft_logits[requests.chunk, :depth].flatten(0, 1)
-    draft_logits = draft_rows(draft_logits, problem.draft_vocab)
-    q, bad_q = _by_request(*weigh(draft_logits, options.repeated(depth)), batch)
+    draft_weights = weigh_drafts(draft_logits, options.repeated(depth), problem.draft_vocab)
+    q, bad_q = _by_request(*draft_weights, batch)
     if requests.unusable is not None:
         bad = bad | requests.unusable[:, None]
     p_total, q_total = p.sum(2), q.sum(2)

@@ -53,7 +53,7 @@ class Requests:
         unusable: [B] bool: the request's offsets give it no root. None without offsets.
     """
 
-    def __init__(self, problem: Problem, chunk: slice) -> None:
+    def __init__(self, problem: Problem, chunk: slice | Tensor) -> None:
         self.problem = problem
         self.chunk = chunk
         self.features = problem.params.features
@@ -80,9 +80,7 @@ class Requests:
     @cached_property
     def slots(self) -> Tensor:
         slots = self.problem.slots
-        return (
-            self.arange(self.chunk.start, self.chunk.stop) if slots is None else slots[self.chunk]
-        )
+        return (self.arange(0, len(self.problem.positions)) if slots is None else slots)[self.chunk]
 
     @cached_property
     def options(self) -> Options:
@@ -113,18 +111,18 @@ class Requests:
         first_row = self.arange(0, len(tensor))[:, None] * tensor.shape[1]
         return tensor.flatten(0, 1).index_select(0, (first_row + nodes).flatten())
 
-    def edited_chains(self) -> Tensor:
-        """Every row of each chain, after bias, masks and penalties: [B * levels, V]."""
+    def edited_chains(self, levels: Tensor) -> Tensor:
+        """`edited_logits` for the rows of chains, where a node's number is its depth."""
         counts_drafts = Feature.PENALTIES in self.features and self.problem.max_depth
         path = [self.drafts[:, : self.problem.max_depth]] if counts_drafts else []
-        return self.edited_logits(self.levels, self.levels, path)
+        return self.edited_logits(levels, levels, path)
 
     def edited_logits(self, nodes: Tensor, depths: Tensor | int, path: list[Tensor]) -> Tensor:
         """The target's rows after bias, masks and penalties: [B * P, V].
 
         Args:
             nodes: [B, P], or `levels`.
-            depths: [P], or one for all: how many drafts lead to each node.
+            depths: [B, P], [P], or one for all: how many drafts lead to each node.
             path: those drafts, in [B, any] pieces. A node counts the first `depth` of them.
         """
         problem = self.problem
@@ -159,7 +157,7 @@ class Requests:
         counts = history[self.slots, None].repeat(1, logits.shape[1], 1)
         if path:
             tokens = torch.cat(path, 1)[:, None].expand(-1, logits.shape[1], -1)
-            on_path = self.arange(0, tokens.shape[2]) < torch.as_tensor(depths).view(-1, 1)
+            on_path = self.arange(0, tokens.shape[2]) < torch.as_tensor(depths)[..., None]
             increments = (on_path.int() * ONE_OUTPUT).expand_as(tokens)
             counts.scatter_add_(2, tokens.clamp(0, self.vocab_size - 1), increments)
         repetition, presence, frequency = (

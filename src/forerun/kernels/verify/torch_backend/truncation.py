@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-_SIGNED = {2: torch.int16, 4: torch.int32}
+_INTEGERS = {2: (torch.int16, torch.uint16), 4: (torch.int32, torch.uint32)}
 _GROUP = 32
-_RADIX_LOGITS = 2**16
+_RADIX_LOGITS = 2**19
 
 
 def best_logits(logits: Tensor, count: int) -> Tensor:
@@ -26,8 +26,8 @@ def best_logits(logits: Tensor, count: int) -> Tensor:
 def ranks(logits: Tensor) -> Tensor:
     """Integers from 0 up that fall as `logits` rise, and tie where they tie."""
     # Adding zero makes -0.0 equal 0.0 in its bits too.
-    bits = (logits + 0.0).view(_SIGNED[logits.element_size()])
-    return _flip_negatives(bits).long().neg_().add_(torch.iinfo(bits.dtype).max)
+    signed, unsigned = _INTEGERS[logits.element_size()]
+    return _flip_positives((logits + 0.0).view(signed)).view(unsigned).long()
 
 
 def cut_by_mass(logits: Tensor, weights: Tensor, top_p: Tensor) -> Tensor:
@@ -40,17 +40,17 @@ def cut_by_mass(logits: Tensor, weights: Tensor, top_p: Tensor) -> Tensor:
 
 def _radix_select(logits: Tensor, weights: Tensor, top_p: Tensor) -> Tensor:
     """Each pass settles one digit of the answer's rank."""
-    rank, masses = ranks(logits), weights.double().nan_to_num_(0)
-    # The best token weighs 1, and always stays.
-    goal = (top_p * masses.sum(1, keepdim=True)).clamp_(min=1)
-    width = 8 * logits.element_size()
-    digit_bits = 16 if rank.shape[1] > 2**14 else 8 if rank.shape[1] > 2**5 else 4
+    rank, width = ranks(logits), 8 * logits.element_size()
+    digit_bits = 16 if rank.shape[1] >= 2**13 else 8 if rank.shape[1] > 2**5 else 4
+    # A bin that takes unequal weights needs float64, or its large ones would swallow the small.
+    masses = (weights if digit_bits == width else weights.double()).nan_to_num(0)
     prefix = torch.zeros_like(rank[:, :1])
     for shift in range(width - digit_bits, -1, -digit_bits):
         digits = rank >> shift if shift else rank
         if shift + digit_bits == width:
             sums = masses.new_zeros(len(rank), 2**digit_bits).scatter_add_(1, digits, masses)
-            sums.cumsum_(1)
+            # The best token weighs 1, and always stays.
+            goal = (top_p * sums.cumsum_(1)[:, -1:]).clamp_(min=1)
         else:
             # Ranks before the prefix go to a bin in front, and those after it to one behind.
             digits = (digits - (prefix - 1)).clamp_(0, 2**digit_bits + 1)
@@ -58,11 +58,11 @@ def _radix_select(logits: Tensor, weights: Tensor, top_p: Tensor) -> Tensor:
             sums = sums.cumsum_(1)[:, 1:-1].contiguous()
         prefix += torch.searchsorted(sums, torch.minimum(goal, sums[:, -1:]))
         prefix <<= digit_bits if shift else 0
-    signed = _SIGNED[logits.element_size()]
-    return _flip_negatives((torch.iinfo(signed).max - prefix).to(signed)).view(logits.dtype).float()
+    signed, unsigned = _INTEGERS[logits.element_size()]
+    return _flip_positives(prefix.to(unsigned).view(signed)).view(logits.dtype).float()
 
 
-def _flip_negatives(bits: Tensor) -> Tensor:
-    """Turns a float's bits into an integer of the same order, and back."""
-    signs = bits >> 8 * bits.element_size() - 1
-    return bits.bitwise_xor_(signs.bitwise_and_(torch.iinfo(bits.dtype).max))
+def _flip_positives(bits: Tensor) -> Tensor:
+    """Turns a float's bits into an unsigned integer of the opposite order, and back."""
+    flips = bits.clamp(-1, 0).bitwise_not_().bitwise_and_(torch.iinfo(bits.dtype).max)
+    return bits.bitwise_xor_(flips)
