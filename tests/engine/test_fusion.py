@@ -111,7 +111,7 @@ def test_a_fused_drafter_drafts_the_same(worker):
         llm = LLM(target, CONFIGS[worker], draft_model=drafter)
         # Below full depth, a fused layer only fills its cache.
         depths = itertools.cycle([0, 1, 3, 3])
-        llm.draft_scheduler.plan = lambda *_, depths=depths: DraftPlan(next(depths), None)
+        llm.draft_scheduler.plan = lambda batch, depths=depths: DraftPlan(next(depths), None)
         records = record_drafts(llm)
         llm.generate(PROMPTS, PARAMS)
         drafts.append([(each.tokens[i], each.survival[i]) for _, i, each in records])

@@ -35,7 +35,7 @@ def test_replayed_steps_give_what_eager_ones_do(worker, native_device):
     results = []
     for llm in (graphed, eager):
         plans = itertools.cycle([(3, None)] * 4 + [(2, 6)] * 3 + [(0, 0)] * 4)
-        llm.draft_scheduler.plan = lambda *_, plans=plans: DraftPlan(*next(plans))
+        llm.draft_scheduler.plan = lambda batch, plans=plans: DraftPlan(*next(plans))
         results.append(llm.generate(PROMPTS, PARAMS))
     assert len(graphed.runner.graphs) >= 3
     assert token_ids(results[0]) == token_ids(results[1])

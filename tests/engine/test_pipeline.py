@@ -84,7 +84,7 @@ def test_a_drafter_catches_up_on_steps_that_it_sat_out_in_flight(worker, native_
     (llm, ahead), survivals = pipelined(worker, native_device), []
     for each in (llm, eager(native_device, worker, draft_model=llm.draft_model)):
         plans = iter([(0, 0)] * 6 + [(3, None)] * 2)
-        each.draft_scheduler.plan = lambda *_, plans=plans: DraftPlan(*next(plans))
+        each.draft_scheduler.plan = lambda batch, plans=plans: DraftPlan(*next(plans))
         each.draft_scheduler.observe = lambda _, out: survivals.append(out.next_drafts.survival)
         each.worker.config = each.worker.config.model_copy(update={"adaptive_draft_len": True})
         each.submit(PROMPTS[0], PENALISED)
@@ -108,7 +108,7 @@ def test_the_next_step_is_launched_before_this_one_is_recorded(native_device, mo
 def test_pages_of_requests_that_end_in_flight_serve_later_ones(worker, native_device):
     llm, ahead = pipelined(worker, native_device)
     plans = itertools.cycle([(3, None), (0, 0), (0, 0), (2, 2)])
-    llm.draft_scheduler.plan = lambda *_: DraftPlan(*next(plans))
+    llm.draft_scheduler.plan = lambda batch: DraftPlan(*next(plans))
     prompts = random_prompts([14, 15], seed=1)
     stops = SamplingParams(seed=1, min_tokens=14, stop_token_ids=range(24))
     aborted, stopped = llm.submit(prompts[0], PENALISED), llm.submit(prompts[1], stops)

@@ -53,7 +53,7 @@ def test_ragged_budgets_draftless_steps_and_sampling(family, published):
     for worker in ["eagle", "tree", "ngram"]:
         llm = LLM(target, CONFIGS[worker], prefill_chunk_size=9)
         plans = iter([(3, 4), (3, 7), (0, 0), (0, 0), (2, None), (3, 1), (3, 5)] * 9)
-        llm.draft_scheduler.plan = lambda *_, plans=plans: DraftPlan(*next(plans))
+        llm.draft_scheduler.plan = lambda size, plans=plans: DraftPlan(*next(plans))
         results = llm.generate(PROMPTS, params)
         assert token_ids(results) == token_ids(expected), worker
         for ours, theirs in zip(results, expected, strict=True):

@@ -17,8 +17,10 @@ from forerun.host import (
     RequestTable,
     Work,
     WorkerNeeds,
+    draft_scheduler,
     plan_step,
 )
+from forerun.host.acceptance import LATER_DRAFT_WORTH, AcceptanceModel, Sample
 from forerun.workers import ChainBuilder, accept, commit
 from tests.models import CONFIGS, random_prompts, tiny_llm, token_ids
 
@@ -145,7 +147,7 @@ def test_the_budget_does_not_anticipate_the_tokens_that_it_admits(method, peeks)
     table.admit(0, [0], SamplingParams(seed=0))
     start = 0
     for _ in range(trials):
-        budget = scheduler.plan(1, table.draft_survival[:1]).draft_budget
+        budget = scheduler.plan(1).draft_budget
         if peeks:
             gains = [1, *(1 + table.draft_survival[0].cumsum(0))]
             budget = max(range(3), key=lambda n: gains[n] * steps_per_second[n])
@@ -167,7 +169,7 @@ def test_ragged_budgets_change_no_token(worker):
     assert token_ids(llm.generate(prompts, params)) == expected
 
     plans, rows = itertools.cycle([(3, 5), (2, 1), (3, 0), (3, 7), (0, 3), (0, 0)]), []
-    llm.draft_scheduler.plan = lambda *_: DraftPlan(*next(plans))
+    llm.draft_scheduler.plan = lambda batch: DraftPlan(*next(plans))
     llm.worker.register_forward_pre_hook(lambda _, a: rows.append(len(a[0]) - len(a[5].work)))
     assert token_ids(llm.generate(prompts, params)) == expected
     assert max(rows[1:]) == 7
@@ -189,16 +191,25 @@ def test_a_schedule_switches_off_above_its_batch_size_and_back_on():
     assert sum(result.stats.accepted for result in long) > accepted + 20
 
 
-def test_under_match_the_budget_suits_the_drafts_that_wait():
+def test_it_follows_a_drafter_that_worsens_without_drafting_at_full_depth(monkeypatch):
+    monkeypatch.setattr(draft_scheduler, "PROBE_SHARE", 0)
     worker = Guesser(0.6, 0.6)
-    scheduler = DraftScheduler(worker.config, NEEDS, lambda batch, n, depth: 10 + batch + n)
-    table = RequestTable(NEEDS, 1, 16, 2, "cpu")
-    for _ in range(60):
-        step = plan_step(table, [Work(0, Phase.DECODE, 0, 5)])
-        logits = torch.tensor([1.0, 0.0]).expand(5, -1)
-        scheduler.observe(step, worker(None, None, None, logits, NoCache(), step, None))
-    waiting = [[0.9, 0.8, 0.7, 0.6], [0.9, 0.02, 0.01, 0.01], [0.01] * 4]
-    assert [scheduler.plan(1, torch.tensor([each])).draft_budget for each in waiting] == [4, 1, 0]
+    scheduler = DraftScheduler(worker.config, NEEDS, roofline)
+    throughput(scheduler, worker, 4, 40)
+    assert scheduler.plan(4).draft_len == 3
+    worker.skill = worker.confidence = 0.15
+    throughput(scheduler, worker, 4, 70)
+    assert scheduler.plan(4).draft_len == 1
+
+
+def test_shallow_drafts_are_continued_as_deep_ones_went_on():
+    model = AcceptanceModel(NEEDS)
+    model.add_drafts(Sample([0.8, 0.4, 0.1, 0.1], [0, 1, 2, 3], draft_len=4))
+    model.add_drafts(Sample([0.4], [0], draft_len=1))
+    verified, added = model.forecast(2)
+    assert verified[:, -1].tolist() == [2, 4, 6, 8]
+    later = torch.tensor([0, 0.4 + 0.2, 0.1 + 0.05, 0.1 + 0.05]).cumsum(0)
+    torch.testing.assert_close(added[:, -1], 1.2 + LATER_DRAFT_WORTH * later, atol=1e-4, rtol=0)
 
 
 def test_the_measured_cost_follows_its_measurements(monkeypatch):

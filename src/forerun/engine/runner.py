@@ -14,7 +14,6 @@ from forerun.engine.launched import LaunchedStep
 from forerun.engine.masks import StepMasks
 from forerun.engine.request import Request
 from forerun.host import (
-    DraftPlan,
     DraftScheduler,
     Phase,
     RequestTable,
@@ -65,10 +64,9 @@ class Runner:
         Args:
             after: The unrecorded step before this one, if `batch` is its `next_bounds`.
         """
-        if self._is_eager_on_cpu:
-            batch, (draft_len, budget) = self._plan_exactly(batch, drafting)
-        else:
-            draft_len, budget = drafting.plan(len(batch))
+        draft_len, budget = drafting.plan(len(batch))
+        if budget and len(batch) > 1 and self._is_eager_on_cpu:
+            batch = self._with_exact_rows(batch, budget)
         batch = sorted(batch, key=lambda entry: like_with_like(entry[1]))
         requests, work = zip(*batch, strict=True)
         shape = self.shape(work, draft_len, budget)
@@ -120,20 +118,17 @@ class Runner:
     def _graphs_for(self, shape: StepShape) -> StepGraphs | None:
         return self.graphs if StepGraphs.can_run(shape) else None
 
-    def _plan_exactly(self, batch: Batch, drafting: DraftScheduler) -> tuple[Batch, DraftPlan]:
-        """On a CPU, reading the drafts is free, and attention pays for a bound on rows."""
-        survival = self.table.draft_survival[[work.slot for _, work in batch]]
-        plan = drafting.plan(len(batch), survival)
-        budget = plan.draft_budget
-        if budget and len(batch) > 1 and budget < sum(work.num_drafts for _, work in batch):
-            fitted = shape_step(self.table, [work for _, work in batch]).work
-            offered = torch.tensor([work.num_drafts for work in fitted])
-            shares = share_budget(survival, offered, budget).tolist()
-            batch = [
-                (request, work._replace(num_rows=work.num_rows - work.num_drafts + share))
-                for (request, work), share in zip(batch, shares, strict=True)
-            ]
-        return batch, plan
+    def _with_exact_rows(self, batch: Batch, budget: int) -> Batch:
+        """A CPU's attention pays for a request's bound on rows, and reading the shares is free."""
+        if budget >= sum(work.num_drafts for _, work in batch):
+            return batch
+        fitted = shape_step(self.table, [work for _, work in batch]).work
+        slots, offered = torch.tensor([(work.slot, work.num_drafts) for work in fitted]).T
+        shares = share_budget(self.table.draft_survival[slots], offered, budget).tolist()
+        return [
+            (request, work._replace(num_rows=work.num_rows - work.num_drafts + share))
+            for (request, work), share in zip(batch, shares, strict=True)
+        ]
 
     def shape(self, work: Sequence[Work], draft_len: int, budget: int | None) -> StepShape:
         return shape_step(self.table, work, draft_len=draft_len, draft_budget=budget, defer=True)

@@ -43,8 +43,6 @@ class AcceptanceModel:
         self._masses = [(0.0, 0.0)] * (needs.max_depth + 1)
         # Per bin of survival: the drafts accepted, and the summed survival of those verified.
         self._hits, self._predicted = [0.0] * BINS, [0.0] * BINS
-        self._discounts = torch.full((needs.max_drafts,), LATER_DRAFT_WORTH, device="cpu")
-        self._discounts[:1] = 1
 
     @property
     def num_samples(self) -> int:
@@ -77,17 +75,12 @@ class AcceptanceModel:
                     self._hits[index] += row in path
                     self._predicted[index] += chance
 
-    def gains(self, waiting: Tensor) -> list[float]:
-        """Entry n is the tokens that the likeliest n of the drafts `waiting` [B, N] should add."""
-        order = waiting.flatten().argsort(descending=True)
-        return [0, *self._worth(waiting).flatten()[order].cumsum(0).tolist()]
-
     def forecast(self, batch: int) -> tuple[Tensor, Tensor]:
         """Replays the remembered drafts as batches, each verifying its likeliest drafts first.
 
         Returns:
-            The numbers of verified drafts and of added tokens, each [depth, batches, budget]: entry
-            [d, b, n] is for drafting d + 1 deep, with a budget of n.
+            The mean numbers of verified drafts and of added tokens, each [depth, budget]: entry
+            [d, n] is for drafting d + 1 deep, with a budget of n.
         """
         groups = max(1, self.num_samples // batch)
         rows = -1 - torch.arange(groups * batch) % self.num_samples
@@ -99,7 +92,7 @@ class AcceptanceModel:
         places = exists.cumsum(2)
         totals = survival.new_zeros(self._max_depth, groups, exists.shape[2] + 1)
         verified, added = (
-            totals.scatter_add(2, places, values).cumsum(2)
+            totals.scatter_add(2, places, values).mean(1).cumsum(1)
             for values in (exists.float(), exists * worth)
         )
         return verified, added
@@ -134,4 +127,5 @@ class AcceptanceModel:
         ]
         bins = (survival.sqrt() * BINS).long().clamp(0, BINS - 1)
         chances = (survival * survival.new_tensor(corrections)[bins]).clamp(max=1)
-        return chances * self._discounts[: survival.shape[1]]
+        chances[:, 1:] *= LATER_DRAFT_WORTH
+        return chances

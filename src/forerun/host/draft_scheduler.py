@@ -3,9 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
 from forerun.config import DecodingConfig
 from forerun.host.acceptance import AcceptanceModel, Sample
 from forerun.host.protocols import WorkerNeeds
@@ -20,7 +17,7 @@ With neither drafts nor depth, it is that of plain decoding."""
 MIN_SAMPLES = 16
 REPLAN_STEPS = 32
 # This share of the time goes on finding out whether more drafts would now pay.
-PROBE_SHARE = 0.01
+PROBE_SHARE = 0.005
 PROBE_DRAFTS = 4
 
 
@@ -31,20 +28,11 @@ class DraftPlan(NamedTuple):
     draft_budget: int | None
 
 
-class _Choice(NamedTuple):
-    """What pays best at one batch size, and its tokens per unit of time."""
-
-    depth: int
-    budget: int
-    rate: float
-
-
 class DraftScheduler:
     """Call `plan` before each step, and `observe` after it.
 
-    Under `rejection` and `block`, a budget comes only from drafts that have been judged already.
-    One that looked at the waiting drafts would depend on the tokens that it admits, which biases
-    those methods. Under `match`, no choice of drafts can change a token.
+    A budget comes only from drafts that have been judged already. One that looked at the waiting
+    drafts would depend on the tokens that it admits, and so bias rejection sampling.
 
     Args:
         cost: Needed if `is_adaptive(config, needs)`.
@@ -61,13 +49,12 @@ class DraftScheduler:
         if cost is None and self.is_adaptive(config, needs):
             raise ValueError("adaptive_draft_len needs a step cost")
         self._cost = cost if self.is_adaptive(config, needs) else None
-        self._max_depth, self._max_drafts, self._ranks = needs.max_depth, needs.max_drafts, ranks
-        self._may_see_drafts = config.method == "match"
+        self._max_depth, self._ranks = needs.max_depth, ranks
         self._schedule = config.draft_len_schedule
         if config.max_concurrency is not None:
             self._schedule = {config.max_concurrency: needs.max_depth}
         self._model = AcceptanceModel(needs)
-        self._choices: dict[tuple[int, bool], _Choice] = {}
+        self._best_plans: dict[int, DraftPlan] = {}
         self._steps_observed = 0
         # The last step's drafts, by slot.
         self._unjudged: dict[int, Sample] = {}
@@ -78,21 +65,15 @@ class DraftScheduler:
         is_manual = config.draft_len_schedule is not None or config.max_concurrency is not None
         return config.adaptive_draft_len and needs.max_depth > 0 and not is_manual
 
-    def plan(self, batch: int, waiting: Tensor | None = None) -> DraftPlan:
-        """The plan for a step of that many requests.
-
-        Args:
-            waiting: [batch, drafts] on the CPU, those requests' rows of `draft_survival`, if the
-                host can read them without a wait. The budget then suits these very drafts, where
-                that is lossless.
-        """
+    def plan(self, batch: int) -> DraftPlan:
+        """The plan for a step of that many requests."""
         if self._schedule is not None:
             sizes = [size for size in self._schedule if size >= batch]
             depth = self._schedule[min(sizes)] if sizes else 0
             return DraftPlan(depth, None if depth else 0)
         if self._cost is None:
             return DraftPlan(self._max_depth, None)
-        plan = self._adapt(batch, self._cost, waiting if self._may_see_drafts else None)
+        plan = self._adapt(batch, self._cost)
         return self._ranks.share(plan) if self._ranks else plan
 
     def observe(self, step: SpecMetadata | StepShape, output: WorkerOutput) -> None:
@@ -117,62 +98,39 @@ class DraftScheduler:
         self._steps_observed += 1
         count = self._steps_observed
         # Often at first, and after each probe from plain decoding, whose steps aren't counted.
-        is_idle = any(not choice.depth for choice in self._choices.values())
+        is_idle = any(not plan.draft_len for plan in self._best_plans.values())
         if count % REPLAN_STEPS == 0 or count < MIN_SAMPLES or (is_idle and has_verified):
-            self._choices.clear()
+            self._best_plans.clear()
 
-    def _adapt(self, batch: int, cost: StepCost, waiting: Tensor | None) -> DraftPlan:
+    def _adapt(self, batch: int, cost: StepCost) -> DraftPlan:
         if not self._model.num_samples:
             return DraftPlan(self._max_depth, max(batch, PROBE_DRAFTS))
 
-        key = batch, waiting is not None
-        if key not in self._choices:
-            self._choices[key] = self._search(batch, cost, sees_drafts=waiting is not None)
-        depth, usual_budget, rate = self._choices[key]
-        budget = usual_budget
-        if waiting is not None and (depth or self._unjudged):
-            gains = self._model.gains(waiting)
-            budgets = _candidate_budgets(int(waiting.count_nonzero()), batch)
-            budget = max(budgets, key=lambda n: gains[n] - rate * cost(batch, n, max(depth, 1)))
-
+        if batch not in self._best_plans:
+            self._best_plans[batch] = self._search(batch, cost)
+        depth, budget = self._best_plans[batch]
+        assert budget is not None
         # A probe drafts at full depth, and its next step verifies more than is thought to pay.
-        usual = cost(batch, usual_budget, depth)
+        generous = _round_budget(budget + max(PROBE_DRAFTS, budget // 4), batch)
+        usual = cost(batch, budget, depth)
         self._probe_credit += usual * PROBE_SHARE
-        generous = _round_budget(usual_budget + max(PROBE_DRAFTS, usual_budget // 4), batch)
-        price = cost(batch, generous, self._max_depth) - usual
+        is_due = self._probe_credit >= cost(batch, generous, self._max_depth) - usual
         was_probing = self._is_probing
-        self._is_probing = self._probe_credit >= price or self._model.num_samples < MIN_SAMPLES
+        self._is_probing = is_due or self._model.num_samples < MIN_SAMPLES
         if self._is_probing:
             self._probe_credit, depth = 0.0, self._max_depth
-        return DraftPlan(depth, max(budget, generous) if was_probing else budget)
+        return DraftPlan(depth, generous if was_probing else budget)
 
-    def _search(self, batch: int, cost: StepCost, sees_drafts: bool) -> _Choice:
-        """Tries each depth on the remembered drafts.
-
-        Args:
-            sees_drafts: Whether each step will get the budget that suits its own drafts.
-        """
-        budgets = _candidate_budgets(batch * self._max_drafts, batch)
-        verified, added = (each[..., budgets] for each in self._model.forecast(batch))
-        if not sees_drafts:
-            verified, added = verified.mean(1, keepdim=True), added.mean(1, keepdim=True)
-        counts, places = verified.round().long().unique(return_inverse=True)
-        depths = range(1, self._max_depth + 1)
-        table = torch.tensor([[cost(batch, n, d) for n in counts.tolist()] for d in depths])
-        times = table.float().gather(1, places.flatten(1)).view_as(places)
-
-        # Tokens over time is greatest where tokens, less time at that very rate, is greatest.
-        best = _Choice(0, 0, batch / cost(batch, 0, 0))
-        while True:
-            picks = (added - best.rate * times).argmax(2, keepdim=True)
-            tokens, time, drafts = (
-                each.gather(2, picks).mean((1, 2)) for each in (batch + added, times, verified)
-            )
-            rate, level = (tokens / time).max(0)
-            if not rate > best.rate * 1.001:
-                return best
-            budget = round(float(drafts[level])) if sees_drafts else budgets[picks[level, 0, 0]]
-            best = _Choice(int(level) + 1, budget, float(rate))
+    def _search(self, batch: int, cost: StepCost) -> DraftPlan:
+        verified, added = self._model.forecast(batch)
+        budgets = _candidate_budgets(verified.shape[1] - 1, batch)
+        best, best_rate = DraftPlan(0, 0), batch / cost(batch, 0, 0)
+        forecasts = zip(verified[:, budgets].tolist(), added[:, budgets].tolist(), strict=True)
+        for depth, forecast in enumerate(forecasts, 1):
+            for budget, drafts, gain in zip(budgets, *forecast, strict=True):
+                if (rate := (batch + gain) / cost(batch, round(drafts), depth)) > best_rate:
+                    best, best_rate = DraftPlan(depth, budget), rate
+        return best
 
 
 def _round_budget(budget: int, batch: int) -> int:
@@ -186,4 +144,4 @@ def _candidate_budgets(most: int, batch: int) -> list[int]:
     budgets = [0]
     while budgets[-1] < most:
         budgets.append(min(_round_budget(budgets[-1] + 1, batch), most))
-    return budgets
+    return budgets[1:]
