@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from forerun.kernels.tree import best_nodes, top_tokens, tree_ancestors
+from forerun.kernels.tree import best_nodes, score_children, top_tokens, tree_ancestors
 from tests.kernels import sm90
 from tests.kernels.launches import capture, check_compiles_once, guarded
 from tests.kernels.paged import random_parents
@@ -139,6 +139,44 @@ def test_arguments_that_do_not_fit_are_refused():
         best_nodes(scores.half(), 1)
     with pytest.raises(ValueError, match="max_depth"):
         tree_ancestors(scores.long(), -1)
+
+
+@pytest.mark.parametrize(
+    ("graft", "tokens", "chances"),
+    [
+        (None, [12, 10, 14], [0.5, 0.3, 0.1]),
+        ((10, 0.5), [12, 10, 14], [0.25, 0.65, 0.05]),  # a child already
+        ((14, 0.5), [12, 10, 14], [0.25, 0.15, 0.55]),
+        ((7, 0.5), [12, 10, 7], [0.25, 0.15, 0.5]),  # new, and better than the last
+        ((11, 0.05), [12, 10, 14], [0.475, 0.285, 0.095]),  # new, but worse
+        ((0, 0.0), [12, 10, 14], [0.5, 0.3, 0.1]),
+    ],
+)
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_children_are_scored_and_grafted(device, graft, tokens, chances, is_mapped):
+    def twice(values):
+        return torch.tensor([values, values], device=device)
+
+    target_ids = torch.arange(10, 15, device=device) if is_mapped else None
+    columns = twice([2, 0, 4] if is_mapped else [12, 10, 14])
+    arguments = columns, twice([0.5, 0.3, 0.1]), torch.tensor([1, 0.5], device=device), target_ids
+    grafts = graft and tuple(map(twice, graft))
+    with guarded():
+        result = score_children(*arguments, grafts)
+    assert result[0].tolist() == [tokens, tokens]
+    torch.testing.assert_close(result[1], twice(chances) * arguments[2][:, None])
+    with pytest.raises(ValueError, match="don't fit nodes"):
+        score_children(*arguments[:2], arguments[2][:1])
+
+
+def launch_score_children(rows):
+    ids, shares = torch.empty(rows, 4, dtype=torch.long), torch.empty(rows)
+    score_children(ids, ids.float(), shares)
+    score_children(ids, ids.float(), shares, ids.flatten(), (shares.long(), shares))
+
+
+def test_any_number_of_nodes_shares_one_compilation():
+    check_compiles_once(launch_score_children, (1,), (4,), (512,))
 
 
 @pytest.mark.gpu

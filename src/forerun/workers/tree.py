@@ -9,7 +9,7 @@ from torch import Tensor
 from forerun.config import ResolvedDSparkConfig, ResolvedMTPConfig
 from forerun.host import Drafts, SpecMetadata
 from forerun.kernels.ngram import ngram_lookup
-from forerun.kernels.tree import best_nodes, top_tokens
+from forerun.kernels.tree import best_nodes, score_children, top_tokens
 from forerun.kernels.verify import DraftVocab
 from forerun.workers.chain import scoring_temperatures
 from forerun.workers.ngram import newest_tokens
@@ -41,39 +41,39 @@ def grow_tree(
     batch, device = len(root_logits), root_logits.device
     width = min(config.dynamic_tree_max_topK, root_logits.shape[1])
     temperatures = scoring_temperatures(step)
-    suffixes = newest_tokens(accepted, step, GRAFT_NGRAM_SIZE)[:, None]
+    frontier_temperatures = temperatures.repeat_interleave(width)
+    target_ids = None if vocab is None else vocab.target_ids
+    grafter = _Grafter(accepted, step) if config.use_ngram_grafts else None
 
     # Candidates are numbered from 1 as they are made. The frontier starts as the root, 0.
-    logits = root_logits[:, None]
+    logits = root_logits
     frontier = torch.zeros((batch, 1), dtype=torch.long, device=device)
-    frontier_scores = torch.ones((batch, 1), device=device)
+    frontier_scores = torch.ones(batch, device=device)
     levels: list[tuple[Tensor, Tensor, Tensor]] = []
     first_number = 1
     for depth in range(1, step.draft_len + 1):
-        each_temperature = temperatures.repeat_interleave(logits.shape[1])
-        tokens, chances = top_tokens(logits.flatten(0, 1), each_temperature, width)
-        tokens = tokens if vocab is None else vocab.target_ids[tokens]
-        if config.use_ngram_grafts:
-            tokens, chances = _graft(tokens, chances, suffixes, accepted, step)
-        tokens = tokens.view(batch, -1)
-        scores = (frontier_scores.view(-1, 1) * chances).view(batch, -1)
-        levels.append((tokens, scores, frontier.repeat_interleave(width, dim=1)))
+        likeliest = top_tokens(logits, temperatures, width)
+        grafts = None if grafter is None else grafter.look_up()
+        children = score_children(*likeliest, frontier_scores, target_ids, grafts)
+        tokens, scores = (each.view(batch, -1) for each in children)
+        levels.append((tokens, scores, frontier))
         if depth == step.draft_len:
             break
         best = best_nodes(scores, width)
         sources, tokens = best // width, tokens.gather(1, best)
-        frontier, frontier_scores = best + first_number, scores.gather(1, best)
+        frontier, frontier_scores = best + first_number, scores.gather(1, best).flatten()
         first_number += scores.shape[1]
-        suffixes = torch.cat([select(suffixes, sources)[..., 1:], tokens[..., None]], dim=2)
-        logits = expand(tokens, sources)
+        if grafter is not None:
+            grafter.descend(tokens, sources)
+        logits, temperatures = expand(tokens, sources).flatten(0, 1), frontier_temperatures
 
-    tokens, scores, parents = (torch.cat(column, dim=1) for column in zip(*levels, strict=True))
+    tokens, scores, expanded = (torch.cat(column, dim=1) for column in zip(*levels, strict=True))
     kept = best_nodes(scores, min(config.max_total_draft_tokens, scores.shape[1]))
     new_rows = torch.arange(1, kept.shape[1] + 1, device=device).expand_as(kept)
-    rows = F.pad(torch.zeros_like(parents).scatter(1, kept, new_rows), (1, 0))
+    rows = F.pad(torch.zeros_like(tokens).scatter(1, kept, new_rows), (1, 0))
     survival = scores.gather(1, kept)
     tokens = tokens.gather(1, kept).masked_fill(survival == 0, -1)
-    return Drafts(tokens, rows.gather(1, parents.gather(1, kept)), survival)
+    return Drafts(tokens, rows.gather(1, expanded.gather(1, kept // width)), survival)
 
 
 def select(states: Tensor, sources: Tensor) -> Tensor:
@@ -89,16 +89,21 @@ def graft_share(matched: Tensor) -> Tensor:
     return (0.12 * matched - 0.09).clamp(min=0)
 
 
-def _graft(
-    tokens: Tensor, chances: Tensor, suffixes: Tensor, accepted: Accepted, step: SpecMetadata
-) -> tuple[Tensor, Tensor]:
-    """Mixes each node's n-gram continuation into its children, which are [B * F, width]."""
-    history = step.history
-    matched, successors = ngram_lookup(history, step.slots, accepted.ends + 1, suffixes)
-    copied = history[step.slots[:, None], successors].view(-1, 1)
-    share = graft_share(matched).view(-1, 1)
-    is_copied = tokens == copied
-    mixed = (chances * (1 - share) + share * is_copied).clamp(max=1)
-    chances = torch.cat([mixed, share * ~is_copied.any(1, keepdim=True)], dim=1)
-    best = best_nodes(chances, tokens.shape[1])
-    return torch.cat([tokens, copied], dim=1).gather(1, best), chances.gather(1, best)
+class _Grafter:
+    """Looks each frontier node's last tokens up in its request's text."""
+
+    def __init__(self, accepted: Accepted, step: SpecMetadata) -> None:
+        self._history, self._slots, self._lengths = step.history, step.slots, accepted.ends + 1
+        self._suffixes = newest_tokens(accepted, step, GRAFT_NGRAM_SIZE)[:, None]
+        self._shares = graft_share(torch.arange(GRAFT_NGRAM_SIZE + 1, device=step.slots.device))
+
+    def look_up(self) -> tuple[Tensor, Tensor]:
+        """The `grafts` of `score_children`."""
+        history, slots = self._history, self._slots
+        matched, successors = ngram_lookup(history, slots, self._lengths, self._suffixes)
+        return history[slots[:, None], successors].flatten(), self._shares[matched].flatten()
+
+    def descend(self, tokens: Tensor, sources: Tensor) -> None:
+        """Moves on to the next level. The arguments are those of `Expand`."""
+        earlier = select(self._suffixes[..., 1:], sources)
+        self._suffixes = torch.cat([earlier, tokens[..., None]], dim=2)

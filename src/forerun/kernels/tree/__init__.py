@@ -1,5 +1,5 @@
 """Building draft trees, and the masks under which a model reads them."""
 
-from forerun.kernels.tree.launch import best_nodes, top_tokens, tree_ancestors
+from forerun.kernels.tree.launch import best_nodes, score_children, top_tokens, tree_ancestors
 
-__all__ = ["best_nodes", "top_tokens", "tree_ancestors"]
+__all__ = ["best_nodes", "score_children", "top_tokens", "tree_ancestors"]

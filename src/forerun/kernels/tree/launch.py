@@ -29,6 +29,30 @@ def top_tokens(logits: Tensor, temperatures: Tensor, count: int) -> tuple[Tensor
     return _back_end(logits).top_tokens(logits, temperatures, count)
 
 
+def score_children(
+    columns: Tensor,
+    chances: Tensor,
+    parent_scores: Tensor,
+    target_ids: Tensor | None = None,
+    grafts: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Turns `top_tokens` of R nodes into their children's tokens and path scores, each [R, W].
+
+    Args:
+        columns, chances: [R, W], best first.
+        parent_scores: [R] float32.
+        target_ids: The token of each column, if that isn't its index.
+        grafts: A token [R] for each node, and the share [R] of the node's probability that moves
+            to it. If it isn't a child yet, it takes the last one's place by beating it.
+    """
+    shapes = [parent_scores.shape, *(each.shape for each in grafts or ())]
+    if columns.ndim != 2 or chances.shape != columns.shape or set(shapes) != {columns.shape[:1]}:
+        raise ValueError(
+            f"children {list(columns.shape)} and {list(chances.shape)} don't fit nodes {shapes}"
+        )
+    return _back_end(columns).score_children(columns, chances, parent_scores, target_ids, grafts)
+
+
 def best_nodes(scores: Tensor, count: int) -> Tensor:
     """The best candidates of each request, best first. A tie takes the lowest index.
 

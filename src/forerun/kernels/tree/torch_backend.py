@@ -16,6 +16,24 @@ def top_tokens(logits: Tensor, temperatures: Tensor, count: int) -> tuple[Tensor
     return tokens, probabilities.gather(1, tokens) * (best > LOWEST)
 
 
+def score_children(
+    columns: Tensor,
+    chances: Tensor,
+    parent_scores: Tensor,
+    target_ids: Tensor | None,
+    grafts: tuple[Tensor, Tensor] | None,
+) -> tuple[Tensor, Tensor]:
+    tokens = columns if target_ids is None else target_ids[columns]
+    if grafts is not None:
+        copied, share = grafts[0][:, None], grafts[1][:, None]
+        is_copied = tokens == copied
+        chances = (chances * (1 - share)).addcmul_(share, is_copied).clamp_(max=1)
+        gives_way = (share > chances) & ~is_copied.any(1, keepdim=True)
+        gives_way[:, :-1] = False
+        tokens, chances = copied.where(gives_way, tokens), share.where(gives_way, chances)
+    return tokens, chances * parent_scores[:, None]
+
+
 def best_nodes(scores: Tensor, count: int) -> Tensor:
     batch, size = scores.shape
     if size < BLOCK * max(32, 2 * count):

@@ -39,6 +39,24 @@ def top_tokens(logits: Tensor, temperatures: Tensor, count: int) -> tuple[Tensor
     return tokens, probabilities
 
 
+def score_children(
+    columns: Tensor,
+    chances: Tensor,
+    parent_scores: Tensor,
+    target_ids: Tensor | None,
+    grafts: tuple[Tensor, Tensor] | None,
+) -> tuple[Tensor, Tensor]:
+    rows, width = columns.shape
+    tokens, scores = columns.new_empty(rows, width), chances.new_empty(rows, width)
+    inputs = (columns, chances, parent_scores, target_ids, *(grafts or (None, None)))
+    score_children_kernel[rows,](
+        *(None if each is None else each.contiguous() for each in inputs),
+        *(tokens, scores, width, triton.next_power_of_2(width)),
+        num_warps=1,
+    )
+    return tokens, scores
+
+
 def best_nodes(scores: Tensor, count: int) -> Tensor:
     """A tournament: each heat sends its best `count` on, in order, until one heat is left."""
     heat = triton.next_power_of_2(max(_HEAT, 4 * count))
@@ -132,6 +150,35 @@ def top_tokens_kernel(
         keys = _key(_load_logits(logits + row * strides[0], strides[1], ids, VOCAB_SIZE), ids)
         runner_up = tl.max(tl.where(keys < key, keys, _NO_KEY))
         leaders = tl.where(blocks == token // _BLOCK, runner_up, leaders)
+
+
+@triton.jit
+def score_children_kernel(
+    columns: tl.tensor,
+    chances: tl.tensor,
+    parent_scores: tl.tensor,
+    target_ids: tl.tensor | None,
+    graft_tokens: tl.tensor | None,
+    graft_shares: tl.tensor | None,
+    tokens: tl.tensor,
+    scores: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
+) -> None:
+    """One program takes one node's children."""
+    node, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_WIDTH)
+    children, inside = node * WIDTH + ranks, ranks < WIDTH
+    token, chance = tl.load(columns + children, inside, 0), tl.load(chances + children, inside, 0.0)
+    if target_ids is not None:
+        token = tl.load(target_ids + token)
+    if graft_tokens is not None and graft_shares is not None:
+        copied, share = tl.load(graft_tokens + node), tl.load(graft_shares + node)
+        is_copied = inside & (token == copied)
+        chance = tl.minimum(chance * (1 - share) + tl.where(is_copied, share, 0.0), 1.0)
+        gives_way = (ranks == WIDTH - 1) & (share > chance) & (tl.sum(is_copied.to(tl.int32)) == 0)
+        token, chance = tl.where(gives_way, copied, token), tl.where(gives_way, share, chance)
+    tl.store(tokens + children, token, inside)
+    tl.store(scores + children, chance * tl.load(parent_scores + node), inside)
 
 
 @triton.jit(do_not_specialize=("scores", "row_stride", "stride", "size", "count", "survivors"))
