@@ -15,7 +15,8 @@ from forerun.host.step import MAX_BACKLOG
 CONTEXTS = (160, 96, 224, 128, 192)
 # How a budget of one draft for each request tends to be shared, when it has a choice.
 SHARES = (0, 1, 1, 2)
-ROUNDS = 3
+# Slow steps are timed fewer times: they vary less, and start-up shouldn't wait for them.
+MAX_ROUNDS, ENOUGH_SECONDS = 5, 2.0
 # Once a step takes this many times as long as the smallest, its time is taken to be linear.
 COMPUTE_BOUND = 3
 CATCH_UP_BATCH = 4
@@ -58,7 +59,7 @@ class MeasuredStepCost:
         catch_up = _Point(max(b for b in batches if b <= CATCH_UP_BATCH), backlog=MAX_BACKLOG)
         times[catch_up] = self._first_time(catch_up)
         # In rounds, so that a busy moment spoils one sample of several points, not all of one.
-        for _ in range(ROUNDS - 1):
+        for _ in range(min(round(ENOUGH_SECONDS / sum(times.values())), MAX_ROUNDS - 1)):
             times = {point: min(best, self._time(point)) for point, best in times.items()}
 
         # A drafter that sits out steps makes up for them later.
@@ -103,7 +104,9 @@ class MeasuredStepCost:
         return self._runner.shape(sorted(work, key=like_with_like), point.depth, None)
 
     def _first_time(self, point: _Point) -> float:
-        self._runner.warm_up(self._shape(point))
+        # A GPU compiles and captures each new shape. A CPU is slow only on its very first step.
+        if point == _Point(1) or self._runner.table.device.type != "cpu":
+            self._runner.warm_up(self._shape(point))
         return self._time(point)
 
     def _time(self, point: _Point) -> float:
