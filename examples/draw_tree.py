@@ -1,4 +1,4 @@
-"""Draws one step's draft tree, with the accepted path marked."""
+"""Draws the draft tree of an answer's best step, with the accepted path marked."""
 
 from pathlib import Path
 
@@ -16,7 +16,8 @@ llm.generate(
 )
 
 # The first output is the prefill's. Row 0 of a tree is its root, and draft j is row j + 1.
-*earlier, step = outputs[:4]
+best = max(range(1, len(outputs)), key=lambda index: int(outputs[index].new_tokens_lens))
+earlier, step = outputs[:best], outputs[best]
 drafts, path = step.verified_drafts, step.path[0].tolist()
 emitted = [token for output in earlier for token in output.new_tokens[0].tolist() if token >= 0]
 

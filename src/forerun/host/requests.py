@@ -77,7 +77,9 @@ class RequestTable:
         """
         if name not in self.buffers:
             size = (self.padding_slot + 1, *shape)
-            self.buffers[name] = torch.zeros(size, dtype=dtype, device=self.device)
+            # Later steps write to it, whichever mode they run in.
+            with torch.inference_mode(False):
+                self.buffers[name] = torch.zeros(size, dtype=dtype, device=self.device)
         return self.buffers[name]
 
     def admit(

@@ -42,6 +42,22 @@ def test_prefill_beside_decode(device):
     assert out.tokens.tolist() == [[1, -1], [4, 6]]
 
 
+def test_very_ragged_chains_draw_what_padded_ones_do(device):
+    counts, logits = [0, 5, 0, 2, 0], randn(5, 6, 12).to(device)
+    params = sampling_batch(device, 5, temperature=2, frequency_penalty=1, seed=3)
+    options = {"positions": [3, 9, 4, 1, 7], "history": TokenCounts(5, 12, device)}
+    # Each round makes one more draft the token that is drawn there.
+    drafts = torch.full((5, 5), -1, device=device)
+    for depth in range(6):
+        padded = run(device, logits, drafts, params, **options)
+        for request in (index for index, count in enumerate(counts) if depth < count):
+            drafts[request, depth] = padded.tokens[request, depth]
+    rows = torch.cat([each[: count + 1] for each, count in zip(logits, counts, strict=True)])
+    packed = run(device, rows, drafts, params, offsets=[0, 1, 7, 8, 11, 12], **options)
+    assert packed.lengths.tolist() == [count + 1 for count in counts]
+    assert emitted(packed) == emitted(padded)
+
+
 def test_empty_batch(device):
     params = sampling_batch(device)
     out = run(device, torch.zeros(0, 3, 8), torch.zeros(0, 2), params, [])
