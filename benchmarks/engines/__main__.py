@@ -5,7 +5,6 @@ leaves out the CPU's bfloat16 instructions. Every engine gets as many threads as
 """
 
 import argparse
-import json
 from functools import partial
 from pathlib import Path
 
@@ -21,14 +20,11 @@ from benchmarks.engines.agreement import check_greedy
 from benchmarks.engines.gguf_file import write_gguf
 from benchmarks.engines.timing import take_turns, top_p_cost
 from benchmarks.machine import describe_machine
-from benchmarks.transformers_peer import Decoder
 from forerun import LLM, SamplingParams
 from forerun.cli.lineup import PLAIN, configs_to_compare, engine_options
-from forerun.cli.measure import WARM_UP_TOKENS
 from forerun.cli.options import load_model, read_prompts
 
-SEARCH_PROMPTS = 3
-CHECKED_TOKENS = 32
+CHECKED_PROMPTS, CHECKED_TOKENS = 3, 32
 TOP_P_PROMPTS = 8
 
 
@@ -61,23 +57,35 @@ def spread(prompts: list[list[int]], count: int) -> list[list[int]]:
     return prompts[:: -(-len(prompts) // count)]
 
 
-def fastest_setting(
-    name: str,
-    settings: dict[str, Decoder],
+def time_modes(
+    engines: dict[str, peers.Modes],
     reference: PreTrainedModel,
     prompts: list[list[int]],
     max_tokens: int,
-) -> str:
-    """Tries the settings side by side, and checks the first tokens of every answer."""
-    take_turns(settings, prompts[:1], min(max_tokens, WARM_UP_TOKENS))
-    # Even a lone setting runs, so that all have met the same prompts before they are timed.
-    runs = take_turns(settings, prompts, max_tokens)
-    for index, prompt in enumerate(prompts):
-        for opening in {tuple(run.outputs[index][:CHECKED_TOKENS]) for run in runs.values()}:
-            check_greedy(name, reference, prompt, list(opening))
-    rates = {setting: round(run.tokens_per_second, 1) for setting, run in runs.items()}
-    print(name, json.dumps(rates), flush=True)
-    return max(rates, key=rates.__getitem__)
+) -> list[report.Row]:
+    """Times every setting on every prompt, and gives each mode the figure of its fastest."""
+    contenders = {
+        (engine, mode, setting): decode
+        for engine, modes in engines.items()
+        for mode, settings in modes.items()
+        for setting, decode in settings.items()
+    }
+    # This is the warm-up too.
+    checked = spread(prompts, CHECKED_PROMPTS)
+    for key, run in take_turns(contenders, checked, min(max_tokens, CHECKED_TOKENS)).items():
+        for prompt, opening in zip(checked, run.outputs, strict=True):
+            check_greedy(", ".join(key), reference, prompt, opening)
+
+    print(f"Timing {len(contenders)} contenders on {len(prompts)} prompts", flush=True)
+    runs, rows = take_turns(contenders, prompts, max_tokens), []
+    for engine, modes in engines.items():
+        for mode, settings in modes.items():
+            rates = {name: runs[engine, mode, name].tokens_per_second for name in settings}
+            best = max(rates, key=rates.__getitem__)
+            tokens = sum(map(len, runs[engine, mode, best].outputs))
+            names = {"engine": engine, "mode": mode, "setting": best}
+            rows.append(names | {"tokens_per_second": rates[best], "tokens": tokens, "all": rates})
+    return rows
 
 
 def main() -> None:
@@ -100,18 +108,7 @@ def main() -> None:
         report.TRANSFORMERS: peers.transformers_modes(reference, cells, not arguments.no_compile),
         report.OURS: {name: {"default": partial(decode_with, llm)} for name, llm in ours.items()},
     }
-    contenders, trial = {}, spread(prompts, SEARCH_PROMPTS)
-    for engine, modes in engines.items():
-        for mode, settings in modes.items():
-            setting = fastest_setting(f"{engine}, {mode}", settings, reference, trial, max_tokens)
-            contenders[engine, mode, setting] = settings[setting]
-
-    print(f"Timing {len(contenders)} contenders on {len(prompts)} prompts", flush=True)
-    rows = [
-        dict(zip(("engine", "mode", "setting"), key, strict=True))
-        | {"tokens_per_second": run.tokens_per_second, "tokens": sum(map(len, run.outputs))}
-        for key, run in take_turns(contenders, prompts, max_tokens).items()
-    ]
+    rows = time_modes(engines, reference, prompts, max_tokens)
     top_p = {}
     for name in (PLAIN, report.best_worker(rows)["mode"]):
         config = configs[name]

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 import torch
@@ -13,8 +12,9 @@ from benchmarks import transformers_peer
 from benchmarks.engines.llama_cpp_peer import LlamaCpp
 from benchmarks.transformers_peer import Decoder
 
-# Pairs of how many tokens to draft, and the longest n-gram to match.
-LOOKUPS = list(product((3, 6, 10, 16), (2, 4)))
+LOOKUP_DRAFTS = (3, 6, 10, 16)
+# The longest n-gram to match. Both peers' default of 2 is no faster.
+NGRAM_SIZE = 4
 
 Modes = dict[str, dict[str, Decoder]]
 """By mode, and then by setting."""
@@ -28,10 +28,10 @@ def transformers_modes(model: PreTrainedModel, cells: int, compiles: bool) -> Mo
             "static cache": transformers_peer.static(model, cells),
         },
         "prompt lookup": {
-            f"{drafts} drafts, {size}-grams": transformers_peer.eager(
-                model, prompt_lookup_num_tokens=drafts, max_matching_ngram_size=size
+            f"{drafts} drafts": transformers_peer.eager(
+                model, prompt_lookup_num_tokens=drafts, max_matching_ngram_size=NGRAM_SIZE
             )
-            for drafts, size in LOOKUPS
+            for drafts in LOOKUP_DRAFTS
         },
     }
     if compiles:
@@ -45,13 +45,14 @@ def llama_cpp_modes(gguf: Path, cells: int, stops: Collection[int]) -> Modes:
         f"flash attention {state}": LlamaCpp(gguf, cells, torch.get_num_threads(), flash, stops)
         for state, flash in [("off", False), ("on", True)]
     }
+    # Over several rows, flash attention is always the faster.
+    flashing = engines["flash attention on"].decode
     return {
         "plain": {name: engine.decode for name, engine in engines.items()},
         "prompt lookup": {
-            f"{name}, {drafts} drafts, {size}-grams": partial(
-                engine.decode, lookup=LlamaPromptLookupDecoding(size, drafts)
+            f"{drafts} drafts": partial(
+                flashing, lookup=LlamaPromptLookupDecoding(NGRAM_SIZE, drafts)
             )
-            for name, engine in engines.items()
-            for drafts, size in LOOKUPS
+            for drafts in LOOKUP_DRAFTS
         },
     }
