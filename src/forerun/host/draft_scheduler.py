@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from forerun.config import DecodingConfig
 from forerun.host.acceptance import AcceptanceModel, Sample
+from forerun.host.graphs import round_up
 from forerun.host.protocols import WorkerNeeds
 from forerun.host.ranks import Ranks
 from forerun.host.step import Phase, SpecMetadata, StepShape, WorkerOutput
@@ -135,9 +136,7 @@ class DraftScheduler:
 
 def _round_budget(budget: int, batch: int) -> int:
     """Up to a round number of rows, as each new number costs a compilation or a capture."""
-    rows = batch + budget
-    step = 1 << max(rows.bit_length() - 3, 0)
-    return -(-rows // step) * step - batch
+    return round_up(batch + budget, bits=3) - batch
 
 
 def _candidate_budgets(most: int, batch: int) -> list[int]:

@@ -128,9 +128,9 @@ class StepGraphs:
 
     def _bucket(self, shape: StepShape) -> StepShape:
         requests, work = self._requests, shape.work
-        batch = _round_up(len(work))
+        batch = round_up(len(work))
         drafts_each = min(
-            _round_up(max(item.num_drafts for item in work)), requests.needs.max_drafts
+            round_up(max(item.num_drafts for item in work)), requests.needs.max_drafts
         )
         context = max(MIN_CONTEXT, 1 << max(item.start for item in work).bit_length())
         bound = Work(
@@ -142,13 +142,13 @@ class StepGraphs:
         )
         # A budget that binds is kept exactly. The scheduler picks those from a few round sizes.
         is_budgeted = shape.num_drafts < sum(item.num_drafts for item in work)
-        num_drafts = shape.num_drafts if is_budgeted else _round_up(shape.num_drafts)
+        num_drafts = shape.num_drafts if is_budgeted else round_up(shape.num_drafts)
         return shape._replace(
             work=(bound,) * batch, num_drafts=min(num_drafts, batch * drafts_each)
         )
 
 
-def _round_up(count: int) -> int:
-    """Up to 0, 1, 2, 3, 4, 6, 8, 12, 16, 24, ..."""
-    step = 1 << max(count.bit_length() - 2, 0)
+def round_up(count: int, bits: int = 2) -> int:
+    """Up to that many significant bits. Two give 0, 1, 2, 3, 4, 6, 8, 12, 16, 24, ..."""
+    step = 1 << max(count.bit_length() - bits, 0)
     return -(-count // step) * step

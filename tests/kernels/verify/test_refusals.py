@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from forerun.config.sampling import SamplingParams
+from forerun.kernels import backend
 from forerun.kernels.verify import (
     DraftVocab,
     RelaxedAcceptance,
     TokenCounts,
     VerifyOutput,
-    api,
     sample_drafts,
     verify,
 )
@@ -31,7 +31,7 @@ def buffers(**changes):
 
 @pytest.fixture(autouse=True)
 def no_launch(monkeypatch):
-    monkeypatch.setattr(api, "_back_end", lambda logits: pytest.fail("reached a back end"))
+    monkeypatch.setattr(backend, "choose", lambda *_: pytest.fail("reached a back end"))
 
 
 DENSE = {"draft_logits": torch.zeros(2, 3, 8), "method": "rejection"}

@@ -74,8 +74,4 @@ def _check_rows(name: str, rows: Tensor, cache: Tensor, plan: PagedPlan) -> None
 def _back_end(cache: Tensor) -> ModuleType:
     if not cache.is_contiguous():
         raise ValueError(f"a layer's cache must be contiguous, got strides {cache.stride()}")
-    if not backend.uses_triton(cache):
-        return torch_backend
-    from forerun.kernels.attention import triton_backend
-
-    return triton_backend
+    return backend.choose(torch_backend, cache)

@@ -1,6 +1,5 @@
 """Launchers of the layer kernels. They are for inference, and keep no gradient."""
 
-from types import ModuleType
 from typing import NamedTuple
 
 from torch import Tensor
@@ -21,7 +20,7 @@ def rms_norm(rows: Tensor, weight: Tensor, eps: float, residual: Tensor | None =
     """Normalises `rows` [T, H], after adding `residual` [T, H] to them in place."""
     if rows.shape[1:] != weight.shape or (residual is not None and residual.shape != rows.shape):
         raise ValueError(f"rows {list(rows.shape)} don't fit their norm's weight or their residual")
-    return _back_end(rows).rms_norm(rows, weight, eps, residual)
+    return backend.choose(torch_backend, rows).rms_norm(rows, weight, eps, residual)
 
 
 def rotate_heads(
@@ -39,19 +38,11 @@ def rotate_heads(
     num_rows, _, size = heads.shape
     if size % 2 or not cos.shape == sin.shape == (num_rows, size):
         raise ValueError(f"can't rotate heads {list(heads.shape)} by angles {list(cos.shape)}")
-    return _back_end(heads).rotate_heads(heads, num_queries, cos, sin, norms)
+    return backend.choose(torch_backend, heads).rotate_heads(heads, num_queries, cos, sin, norms)
 
 
 def gated_silu(rows: Tensor) -> Tensor:
     """[T, H]: the SiLU of the first half of `rows` [T, 2 * H], times the second half."""
     if rows.ndim != 2 or rows.shape[1] % 2:
         raise ValueError(f"rows must have shape [any, even], got {list(rows.shape)}")
-    return _back_end(rows).gated_silu(rows)
-
-
-def _back_end(tensor: Tensor) -> ModuleType:
-    if not backend.uses_triton(tensor):
-        return torch_backend
-    from forerun.kernels.layer import triton_backend
-
-    return triton_backend
+    return backend.choose(torch_backend, rows).gated_silu(rows)

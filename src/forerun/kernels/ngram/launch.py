@@ -33,8 +33,4 @@ def ngram_lookup(
             f"slots and lengths must have shape [{len(suffixes)}], "
             f"got {list(slots.shape)} and {list(lengths.shape)}"
         )
-    if not backend.uses_triton(history):
-        return torch_backend.ngram_lookup(history, slots, lengths, suffixes)
-    from forerun.kernels.ngram import triton_backend
-
-    return triton_backend.ngram_lookup(history, slots, lengths, suffixes)
+    return backend.choose(torch_backend, history).ngram_lookup(history, slots, lengths, suffixes)

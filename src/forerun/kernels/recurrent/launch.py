@@ -131,8 +131,4 @@ def _check_shape(name: str, tensor: Tensor, shape: Sequence[int | None]) -> None
 def _back_end(state: Tensor) -> ModuleType:
     if not state.is_contiguous():
         raise ValueError(f"a layer's state must be contiguous, got strides {state.stride()}")
-    if not backend.uses_triton(state):
-        return torch_backend
-    from forerun.kernels.recurrent import triton_backend
-
-    return triton_backend
+    return backend.choose(torch_backend, state)

@@ -1,7 +1,5 @@
 """Launchers of the tree kernels."""
 
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
@@ -26,7 +24,7 @@ def top_tokens(logits: Tensor, temperatures: Tensor, count: int) -> tuple[Tensor
         raise ValueError(f"got temperatures {list(temperatures.shape)} for {len(logits)} rows")
     if temperatures.dtype != torch.float32:
         raise TypeError(f"temperatures must be torch.float32, got {temperatures.dtype}")
-    return _back_end(logits).top_tokens(logits, temperatures, count)
+    return backend.choose(torch_backend, logits).top_tokens(logits, temperatures, count)
 
 
 def score_children(
@@ -50,7 +48,9 @@ def score_children(
         raise ValueError(
             f"children {list(columns.shape)} and {list(chances.shape)} don't fit nodes {shapes}"
         )
-    return _back_end(columns).score_children(columns, chances, parent_scores, target_ids, grafts)
+    return backend.choose(torch_backend, columns).score_children(
+        columns, chances, parent_scores, target_ids, grafts
+    )
 
 
 def best_nodes(scores: Tensor, count: int) -> Tensor:
@@ -66,7 +66,7 @@ def best_nodes(scores: Tensor, count: int) -> Tensor:
     _check_choice("scores", scores, count)
     if scores.dtype != torch.float32:
         raise TypeError(f"scores must be torch.float32, got {scores.dtype}")
-    return _back_end(scores).best_nodes(scores, count)
+    return backend.choose(torch_backend, scores).best_nodes(scores, count)
 
 
 def tree_ancestors(parents: Tensor, max_depth: int) -> Tensor:
@@ -83,7 +83,7 @@ def tree_ancestors(parents: Tensor, max_depth: int) -> Tensor:
         raise ValueError(f"parents must have 2 dimensions, got {list(parents.shape)}")
     if max_depth < 0:
         raise ValueError(f"max_depth must be at least 0, got {max_depth}")
-    return _back_end(parents).tree_ancestors(parents, max_depth)
+    return backend.choose(torch_backend, parents).tree_ancestors(parents, max_depth)
 
 
 def _check_choice(name: str, candidates: Tensor, count: int) -> None:
@@ -91,11 +91,3 @@ def _check_choice(name: str, candidates: Tensor, count: int) -> None:
         raise ValueError(f"{name} must have 2 dimensions, got {list(candidates.shape)}")
     if not 1 <= count <= candidates.shape[1]:
         raise ValueError(f"count must be from 1 to {candidates.shape[1]}, got {count}")
-
-
-def _back_end(tensor: Tensor) -> ModuleType:
-    if not backend.uses_triton(tensor):
-        return torch_backend
-    from forerun.kernels.tree import triton_backend
-
-    return triton_backend

@@ -1,7 +1,5 @@
 """The two launchers."""
 
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
@@ -97,7 +95,7 @@ def verify(
     if method == "match" or problem.max_depth == 0 or Feature.SAMPLING not in params.features:
         problem.draft_logits = None
     if batch:
-        _back_end(target_logits).verify(problem, out)
+        backend.choose(torch_backend, target_logits).verify(problem, out)
     return out
 
 
@@ -130,15 +128,7 @@ def sample_drafts(
     stream = Stream.TARGET if method == "match" else Stream.DRAFT + (depth or 0)
     tokens = torch.empty(len(draft_logits), dtype=torch.int32, device=params.device)
     if len(tokens):
-        _back_end(draft_logits).sample_drafts(
+        backend.choose(torch_backend, draft_logits).sample_drafts(
             draft_logits, params, positions, int(stream), slots, draft_vocab, tokens
         )
     return tokens
-
-
-def _back_end(logits: Tensor) -> ModuleType:
-    if not backend.uses_triton(logits):
-        return torch_backend
-    from forerun.kernels.verify import triton_backend
-
-    return triton_backend
