@@ -19,9 +19,9 @@ from forerun import (
     SamplingParams,
 )
 from forerun.checkpoints.drafter import load_drafter
-from forerun.checkpoints.fusion import refresh
 from forerun.engine import Generation
 from forerun.host import SpecMetadata
+from forerun.models.fusion import refresh
 
 # Batch size: (timed batches of prompts, tokens per request).
 LOADS = {1: (16, 48), 4: (6, 48), 16: (2, 64), 64: (1, 64)}
@@ -83,7 +83,7 @@ def steer(llm: LLM, texts: Tensor) -> None:
 
     In bfloat16, engines part at near-ties, and one would then get an easier text than another.
     """
-    target_pass = llm.runner.target_pass
+    target_pass = llm.core.runner.target_pass
 
     def steered(step: SpecMetadata) -> tuple[Any, ...]:
         arguments = target_pass(step)
@@ -92,7 +92,7 @@ def steer(llm: LLM, texts: Tensor) -> None:
         logits.scatter_add_(1, wanted, (STEERING_BIAS * (wanted > 0)).to(logits.dtype))
         return arguments
 
-    llm.runner.target_pass = steered
+    llm.core.runner.target_pass = steered
 
 
 def throughputs(engines: dict[str, LLM], answers: list[Generation], batch: int) -> dict[str, float]:

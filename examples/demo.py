@@ -36,8 +36,8 @@ def main() -> None:
         print(f"{name:12}{result.stats.tokens_per_step:12.2f}{rate:10.1f}")
     print(f"\nSpeculation is {fast_rate / slow_rate:.2f} times as fast.")
     pairs = enumerate(zip(fast.token_ids, slow.token_ids, strict=False))
-    if parting := [index for index, (ours, theirs) in pairs if ours != theirs]:
-        print(f"The first {parting[0]} tokens are the same. Then bfloat16's rounding parts them:")
+    if divergence := [index for index, (ours, theirs) in pairs if ours != theirs]:
+        print(f"The first {divergence[0]} tokens are the same. Then bfloat16 flips a near-tie:")
         print("see docs/lossless.md.")
     else:
         print("The answers are the same.")

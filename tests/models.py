@@ -9,10 +9,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
 from forerun import LLM, DSparkDecodingConfig, MTPDecodingConfig, NGramDecodingConfig
-from forerun.checkpoints.layers import new_block_layers, new_target_layer
 from forerun.checkpoints.target import Target
-from forerun.checkpoints.vocabulary import target_vocabulary
 from forerun.drafters import BlockShape, DSparkDrafter, MarkovHead, MTPDrafter, MTPModule
+from forerun.models.layers import new_block_layers, new_target_layer
+from forerun.models.vocabulary import target_vocabulary
 
 VOCAB = 48
 WIDTH = 32

@@ -20,9 +20,9 @@ class MTPReference:
         self.model, self.modules = model, list(drafter.layers)
         self.blocks = []
         for module in self.modules:
-            index = module.block.lent.self_attn.layer_idx
+            index = module.block.wrapped.self_attn.layer_idx
             block = type(model.model.layers[index])(copy.deepcopy(model.config), index)
-            block.to(model.dtype).eval().load_state_dict(module.block.lent.state_dict())
+            block.to(model.dtype).eval().load_state_dict(module.block.wrapped.state_dict())
             self.blocks.append(block)
 
     def _run(self, number, tokens, hidden):

@@ -177,7 +177,7 @@ def test_bench_reports_every_worker_and_ends_with_a_config(model, head, tmp_path
     assert forerun("bench", model, *options, *outputs) is None
     rows = json.loads((tmp_path / "a.json").read_text())["results"]
     assert [row["name"] for row in rows] == ["plain", "n-gram", "MTP chain", "MTP tree"]
-    assert all(row["partings"] == [] for row in rows)
+    assert all(row["divergences"] == [] for row in rows)
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     ending = "#" + capsys.readouterr().out.rpartition("\n#")[2]
     assert yaml.safe_load(ending) == max(rows, key=lambda row: row["tokens_per_second"])["config"]
@@ -197,8 +197,8 @@ def test_bench_shows_the_margin_where_outputs_part(model, tmp_path, capsys):
         tmp_path / "a.json",
     ]
     assert forerun("bench", model, *options) is None
-    partings = json.loads((tmp_path / "a.json").read_text())["results"][1]["partings"]
-    assert max(parting["margin"] for parting in partings) > 0.5
+    divergences = json.loads((tmp_path / "a.json").read_text())["results"][1]["divergences"]
+    assert max(divergence["margin"] for divergence in divergences) > 0.5
     assert "logit margin" in capsys.readouterr().out
 
 

@@ -6,11 +6,11 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3Config
 
 from benchmarks.step.cases import Size
 from forerun import DecodingConfig, DSparkDecodingConfig, MTPDecodingConfig
-from forerun.checkpoints.fusion import speed_up
-from forerun.checkpoints.layers import new_block_layers, new_target_layer
 from forerun.checkpoints.target import Target
-from forerun.checkpoints.vocabulary import target_vocabulary
 from forerun.drafters import BlockShape, DSparkDrafter, MarkovHead, MTPDrafter, MTPModule
+from forerun.models.fusion import speed_up
+from forerun.models.layers import new_block_layers, new_target_layer
+from forerun.models.vocabulary import target_vocabulary
 
 # Forcing can accept only drafts that exist. With flat logits, an n-gram would find no match and a
 # tree would stay shallow, so a few tokens get widely spread logits, and one of them always wins.

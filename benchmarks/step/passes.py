@@ -71,7 +71,7 @@ def _entries(target: Target, drafter: nn.Module | None) -> Iterator[_Entry]:
     if isinstance(drafter, MTPDrafter):
         yield _Entry("MTP layer", drafter, "forward", _bytes(drafter.layers[0]))
     elif isinstance(drafter, DSparkDrafter):
-        attentions = [layer.lent.self_attn for layer in drafter.layers]
+        attentions = [layer.wrapped.self_attn for layer in drafter.layers]
         stores = [part for one in attentions for part in (one.k_proj, one.k_norm, one.v_proj)]
         context_bytes = _bytes(drafter.fc, drafter.hidden_norm, *stores)
         yield _Entry("DSpark context", drafter, "store_context", context_bytes)

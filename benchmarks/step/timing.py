@@ -112,7 +112,7 @@ def _decoding(target: Target, case: Case, size: Size, graphs: bool) -> tuple[LLM
         forced_acceptance=None if config is None else TOKENS_PER_STEP - 1,
     )
     if graphs and not is_cuda:
-        llm.runner.use_graphs(capture_on_cpu)
+        llm.core.runner.use_graphs(capture_on_cpu)
     results = [
         llm.submit(prompt, SamplingParams(temperature=0, ignore_eos=True, seed=seed))
         for seed, prompt in enumerate(random_prompts(case.batch, case.context))

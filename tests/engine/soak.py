@@ -36,12 +36,12 @@ def soak(num_requests, seed):
     for wave in range(-(-num_requests // WAVE)):
         requests = [_request(rng, stems) for _ in range(WAVE)]
         llm = engines[wave % len(engines)]
-        pages = llm.runner.attention.cache.pages
+        pages = llm.core.runner.attention.cache.pages
         free_pages = pages.free_pages
         results = _serve(llm, requests, rng, tally)
         assert pages.free_pages == free_pages
         assert not any(pages.owned)
-        assert not llm.scheduler.running
+        assert not llm.core.scheduler.running
 
         expected = plain.generate(*zip(*requests, strict=True))
         for (prompt, params), ours, theirs in zip(requests, results, expected, strict=True):

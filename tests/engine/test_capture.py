@@ -43,7 +43,7 @@ def test_graphs_are_the_default_and_the_check_leaves_no_trace(worker, graph_devi
         warnings.filterwarnings("error", ".*CUDA graphs")
         graphed = small(worker, graph_device)
     eager = small(worker, graph_device, cuda_graphs=False)
-    assert (len(graphed.runner.graphs), eager.runner.graphs) == (1, None)
+    assert (len(graphed.core.runner.graphs), eager.core.runner.graphs) == (1, None)
     ours, theirs = (llm.generate(PROMPTS, PARAMS) for llm in (graphed, eager))
     assert token_ids(ours) == token_ids(theirs)
     assert [one.stats for one in ours] == [one.stats for one in theirs]
@@ -53,7 +53,7 @@ def test_a_model_that_reads_back_runs_eagerly_with_one_warning(graph_device):
     model = tiny_model(dtype=torch.float32, rope_parameters=DYNAMIC_ROPE)
     with pytest.warns(UserWarning, match="can't be captured.*dynamic_frequency_update") as caught:
         llm = small("ngram", graph_device, model)
-    assert (len(caught), llm.runner.graphs) == (1, None)
+    assert (len(caught), llm.core.runner.graphs) == (1, None)
     expected = small(None, graph_device, model, cuda_graphs=False).generate(PROMPTS, PARAMS)
     assert token_ids(llm.generate(PROMPTS, PARAMS)) == token_ids(expected)
 
@@ -75,7 +75,7 @@ def test_a_failure_that_has_nothing_to_do_with_graphs_is_raised(graph_device):
 
 
 def test_a_cpu_has_no_graphs():
-    assert LLM(tiny_model()).runner.graphs is None
+    assert LLM(tiny_model()).core.runner.graphs is None
     with pytest.raises(ValueError, match="needs a CUDA device"):
         LLM(tiny_model(), cuda_graphs=True)
 
@@ -83,10 +83,10 @@ def test_a_cpu_has_no_graphs():
 def test_a_warm_shape_runs_no_python(graph_device, no_grad):
     llm, calls = small("eagle", graph_device, config={"use_rejection_sampling": True}), []
     llm.worker.register_forward_pre_hook(lambda *arguments: calls.append(1))
-    shape = llm.runner.shape([Work(slot, Phase.DECODE, 5, 3) for slot in range(2)], 2, 3)
-    llm.runner.warm_up(shape)
+    shape = llm.core.runner.shape([Work(slot, Phase.DECODE, 5, 3) for slot in range(2)], 2, 3)
+    llm.core.runner.warm_up(shape)
     assert len(calls) == 2
-    assert llm.runner.execute(shape).new_tokens_lens.min() >= 1
+    assert llm.core.runner.execute(shape).new_tokens_lens.min() >= 1
     assert len(calls) == 2
 
 

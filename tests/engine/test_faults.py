@@ -53,10 +53,10 @@ def test_a_decode_step_reads_nothing_back(worker):
     for request in zip(PROMPTS, PARAMS, strict=True):
         llm.submit(*request)
     llm.step()
-    shape = llm.runner.shape([work for _, work in llm.scheduler.schedule()], 3, 2)
+    shape = llm.core.runner.shape([work for _, work in llm.core.scheduler.schedule()], 3, 2)
     work = torch.tensor(shape.work)
     with torch.no_grad(), no_read_back():
-        output = llm.runner.forward(shape, work)
+        output = llm.core.runner.forward(shape, work)
     assert output.new_tokens_lens.min() >= 1
 
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from forerun import LLM, SamplingParams
-from forerun.checkpoints import packing
-from forerun.checkpoints.fusion import FUSED_FAMILIES, FusedLayer, speed_up
 from forerun.checkpoints.target import Target
 from forerun.host import DraftPlan
+from forerun.models import packing
+from forerun.models.fusion import FUSED_FAMILIES, FusedLayer, speed_up
 from tests.models import CONFIGS, dspark_drafter, mtp_drafter, random_prompts, tiny_model
 from tests.references import record_drafts
 
@@ -111,7 +111,7 @@ def test_a_fused_drafter_drafts_the_same(worker):
         llm = LLM(target, CONFIGS[worker], draft_model=drafter)
         # Below full depth, a fused layer only fills its cache.
         depths = itertools.cycle([0, 1, 3, 3])
-        llm.draft_scheduler.plan = lambda batch, depths=depths: DraftPlan(next(depths), None)
+        llm.core.draft_scheduler.plan = lambda batch, depths=depths: DraftPlan(next(depths), None)
         records = record_drafts(llm)
         llm.generate(PROMPTS, PARAMS)
         drafts.append([(each.tokens[i], each.survival[i]) for _, i, each in records])

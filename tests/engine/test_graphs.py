@@ -22,22 +22,22 @@ def graphed_llm(worker, device, model=None, **options):
     model = model or tiny_model("gemma3_text", torch.float32)
     llm = tiny_llm(worker, model, device=device, cuda_graphs=on_gpu, max_seq_len=48, **options)
     if not on_gpu:
-        llm.runner.use_graphs(capture_on_cpu)
+        llm.core.runner.use_graphs(capture_on_cpu)
     return llm
 
 
 @pytest.mark.parametrize("worker", [None, *CONFIGS])
 def test_replayed_steps_give_what_eager_ones_do(worker, native_device):
     graphed, eager = graphed_llm(worker, native_device), graphed_llm(worker, native_device)
-    eager.runner.graphs = None
+    eager.core.runner.graphs = None
     # A step that ran ahead would share its budget with requests that have just ended.
-    graphed.scheduler.reserve_ahead = lambda bounds: False
+    graphed.core.scheduler.reserve_ahead = lambda bounds: False
     results = []
     for llm in (graphed, eager):
         plans = itertools.cycle([(3, None)] * 4 + [(2, 6)] * 3 + [(0, 0)] * 4)
-        llm.draft_scheduler.plan = lambda batch, plans=plans: DraftPlan(*next(plans))
+        llm.core.draft_scheduler.plan = lambda batch, plans=plans: DraftPlan(*next(plans))
         results.append(llm.generate(PROMPTS, PARAMS))
-    assert len(graphed.runner.graphs) >= 3
+    assert len(graphed.core.runner.graphs) >= 3
     assert token_ids(results[0]) == token_ids(results[1])
     assert [result.stats for result in results[0]] == [result.stats for result in results[1]]
 
@@ -47,8 +47,8 @@ def test_padding_leaves_an_unscheduled_request_untouched(native_device):
     for prompt in [*PROMPTS, PROMPTS[0]]:
         llm.submit(prompt, PARAMS[0])
     llm.step()
-    table, cache = llm.runner.table, llm.runner.attention.cache
-    work = [work for _, work in llm.scheduler.schedule() if work.slot != 0]
+    table, cache = llm.core.runner.table, llm.core.runner.attention.cache
+    work = [work for _, work in llm.core.scheduler.schedule() if work.slot != 0]
     cells = cache.page_table[0, 0] * 16 + torch.arange(3, device=native_device)
 
     def state():
@@ -58,8 +58,8 @@ def test_padding_leaves_an_unscheduled_request_untouched(native_device):
     before = state()
     with torch.no_grad():
         for _ in range(3):
-            output = llm.runner.graphs.run(llm.runner.shape(work, 3, None))
+            output = llm.core.runner.graphs.run(llm.core.runner.shape(work, 3, None))
     assert output.new_tokens_lens.tolist()[5:] == [0]
     assert state() == before
     with pytest.raises(ValueError, match="padding"):
-        llm.runner.shape([Work(0, Phase.PADDING, 0, 1)], 3, None)
+        llm.core.runner.shape([Work(0, Phase.PADDING, 0, 1)], 3, None)

@@ -30,7 +30,7 @@ def leave_spare(monkeypatch):
 
 
 def cells_of(llm):
-    return llm.runner.attention.cache.pages.free_pages * 16
+    return llm.core.runner.attention.cache.pages.free_pages * 16
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,8 @@ def test_the_drafters_caches_count_at_their_own_size(worker, cell, leave_spare):
     llm = tiny_llm(worker, model, free_gpu_memory_fraction=1)
     assert cells_of(llm) == 640
     assert (
-        sum(pool[32:].nbytes for pool in llm.runner.attention.cache._layers.values()) == 640 * cell
+        sum(pool[32:].nbytes for pool in llm.core.runner.attention.cache._layers.values())
+        == 640 * cell
     )
     assert token_ids(llm.generate(prompts, params)) == token_ids(expected)
 

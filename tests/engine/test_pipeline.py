@@ -27,14 +27,14 @@ def pipelined(worker, device, **options):
     """An engine, and for each step that it launches, whether that was ahead."""
     model = tiny_model(dtype=dtype_for(device), num_hidden_layers=1)
     llm, ahead = graphed_llm(worker, device, model, **options), []
-    launch = llm.runner.launch
+    launch = llm.core.runner.launch
 
     def spy(batch, drafting, after=None):
         step = launch(batch, drafting, after)
         ahead.append(after is not None)
         return step
 
-    llm.runner.launch = spy
+    llm.core.runner.launch = spy
     return llm, ahead
 
 
@@ -84,8 +84,10 @@ def test_a_drafter_catches_up_on_steps_that_it_sat_out_in_flight(worker, native_
     (llm, ahead), survivals = pipelined(worker, native_device), []
     for each in (llm, eager(native_device, worker, draft_model=llm.draft_model)):
         plans = iter([(0, 0)] * 6 + [(3, None)] * 2)
-        each.draft_scheduler.plan = lambda batch, plans=plans: DraftPlan(*next(plans))
-        each.draft_scheduler.observe = lambda _, out: survivals.append(out.next_drafts.survival)
+        each.core.draft_scheduler.plan = lambda batch, plans=plans: DraftPlan(*next(plans))
+        each.core.draft_scheduler.observe = lambda _, out: survivals.append(
+            out.next_drafts.survival
+        )
         each.worker.config = each.worker.config.model_copy(update={"adaptive_draft_len": True})
         each.submit(PROMPTS[0], PENALISED)
         for _ in range(7):
@@ -108,7 +110,7 @@ def test_the_next_step_is_launched_before_this_one_is_recorded(native_device, mo
 def test_pages_of_requests_that_end_in_flight_serve_later_ones(worker, native_device):
     llm, ahead = pipelined(worker, native_device)
     plans = itertools.cycle([(3, None), (0, 0), (0, 0), (2, 2)])
-    llm.draft_scheduler.plan = lambda batch: DraftPlan(*next(plans))
+    llm.core.draft_scheduler.plan = lambda batch: DraftPlan(*next(plans))
     prompts = random_prompts([14, 15], seed=1)
     stops = SamplingParams(seed=1, min_tokens=14, stop_token_ids=range(24))
     aborted, stopped = llm.submit(prompts[0], PENALISED), llm.submit(prompts[1], stops)
@@ -121,7 +123,7 @@ def test_pages_of_requests_that_end_in_flight_serve_later_ones(worker, native_de
 
     longer = [one.prompt_token_ids + one.token_ids for one in (aborted, stopped)]
     greedy = SamplingParams(temperature=0, max_tokens=8)
-    del llm.draft_scheduler.plan
+    del llm.core.draft_scheduler.plan
     results = llm.generate(longer, greedy)
     expected = eager(native_device, worker).generate(longer, greedy)
     assert [one.stats.cached_prompt_tokens for one in results] == [16, 16]
@@ -136,7 +138,7 @@ def test_a_full_pool_preempts_between_steps_in_flight(native_device):
     assert sum(one.stats.preemptions for one in results)
     assert token_ids(results) == token_ids(eager(native_device).generate(PROMPTS[:3], params))
     assert any(ahead)
-    assert not any(llm.runner.attention.cache.pages.owned)
+    assert not any(llm.core.runner.attention.cache.pages.owned)
 
 
 def test_a_request_that_waits_for_pages_does_not_hold_the_others_back(native_device):
@@ -154,7 +156,7 @@ def test_nan_in_flight_costs_the_others_nothing(worker, native_device):
     llm, ahead = pipelined(worker, native_device, max_batch_size=2)
     results = [llm.submit(prompt, PENALISED) for prompt in PROMPTS[:3]]
     step_until_ahead(llm, ahead)
-    cache = llm.runner.attention.cache
+    cache = llm.core.runner.attention.cache
     cache.target_pools[0][:, cache.pages.owned[0][0] * 16] = torch.nan
     while not results[0].finish_reason:
         llm.step()

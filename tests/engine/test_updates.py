@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from forerun import LLM, SamplingParams
-from forerun.checkpoints import packing
-from forerun.checkpoints.fusion import speed_up
 from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import stored_tensors
+from forerun.models import packing
+from forerun.models.fusion import speed_up
 from tests.models import (
     CONFIGS,
     mtp_drafter,

@@ -15,7 +15,7 @@ GREEDY = SamplingParams(temperature=0, max_tokens=16)
 
 
 def states_of(llm):
-    return [tensor for layer in llm.runner.attention.states.values() for tensor in layer]
+    return [tensor for layer in llm.core.runner.attention.states.values() for tensor in layer]
 
 
 def decoding(llm, prompts=PROMPTS):
@@ -24,7 +24,7 @@ def decoding(llm, prompts=PROMPTS):
     for tensor in states_of(llm):
         tensor.fill_(7)
     llm.step()
-    return results, [work for _, work in llm.scheduler.schedule()]
+    return results, [work for _, work in llm.core.scheduler.schedule()]
 
 
 @pytest.mark.parametrize("family", HYBRIDS)
@@ -39,7 +39,7 @@ def test_slot_reuse_and_preemption_start_from_zeros(family, published):
     results = [llm.submit(prompt, GREEDY) for prompt in prompts]
     for _ in range(4):
         llm.step()
-    llm.scheduler.restart()
+    llm.core.scheduler.restart()
     while llm.step():
         pass
     assert token_ids(results) == [transformers_greedy(tiny.model, one, 16) for one in prompts]
@@ -53,7 +53,7 @@ def test_ragged_budgets_draftless_steps_and_sampling(family, published):
     for worker in ["eagle", "tree", "ngram"]:
         llm = LLM(target, CONFIGS[worker], prefill_chunk_size=9)
         plans = iter([(3, 4), (3, 7), (0, 0), (0, 0), (2, None), (3, 1), (3, 5)] * 9)
-        llm.draft_scheduler.plan = lambda size, plans=plans: DraftPlan(*next(plans))
+        llm.core.draft_scheduler.plan = lambda size, plans=plans: DraftPlan(*next(plans))
         results = llm.generate(PROMPTS, params)
         assert token_ids(results) == token_ids(expected), worker
         for ours, theirs in zip(results, expected, strict=True):
@@ -98,11 +98,11 @@ def test_a_padded_step_reads_nothing_back_and_spares_idle_slots(family, publishe
     _, work = decoding(llm)
     idle, *busy = sorted(work)
     before = [tensor[idle.slot].clone() for tensor in states_of(llm)]
-    padding = Work(llm.runner.table.padding_slot, Phase.PADDING, 0, 1)
-    shape = llm.runner.shape([*busy, padding, padding], 3, 9)
+    padding = Work(llm.core.runner.table.padding_slot, Phase.PADDING, 0, 1)
+    shape = llm.core.runner.shape([*busy, padding, padding], 3, 9)
     rows = torch.tensor(shape.work)
     with no_read_back():
-        output = llm.runner.forward(shape, rows)
+        output = llm.core.runner.forward(shape, rows)
     assert all(map(torch.equal, [tensor[idle.slot] for tensor in states_of(llm)], before))
     for index, prompt in enumerate(PROMPTS[1:]):
         emitted = output.new_tokens[index, : output.new_tokens_lens[index]].tolist()
@@ -113,9 +113,9 @@ def test_a_padded_step_reads_nothing_back_and_spares_idle_slots(family, publishe
 def test_replayed_steps_advance_each_state_once(family, published):
     tiny, folder = published(family)
     llm = LLM(folder, CONFIGS["tree"], device="cpu")
-    llm.runner.use_graphs(capture_on_cpu)
+    llm.core.runner.use_graphs(capture_on_cpu)
     results = llm.generate(PROMPTS, SamplingParams(temperature=0, max_tokens=24))
-    assert len(llm.runner.graphs)
+    assert len(llm.core.runner.graphs)
     assert token_ids(results) == [transformers_greedy(tiny.model, one, 24) for one in PROMPTS]
 
 

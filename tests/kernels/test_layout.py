@@ -20,7 +20,7 @@ def test_rows_map_to_requests_and_cells():
     assert layout.last_rows.tolist() == [4, 5, 9]
     assert layout.is_real.tolist() == [True] * 10 + [False] * 2
     assert layout.requests.tolist() == [0, 0, 0, 0, 0, 1, 2, 2, 2, 2, 2, 2]
-    assert layout.ranks.tolist() == [0, 1, 2, 3, 4, 0, 0, 1, 2, 3, 3, 3]
+    assert layout.row_indices.tolist() == [0, 1, 2, 3, 4, 0, 0, 1, 2, 3, 3, 3]
     assert layout.cells.tolist() == [0, 1, 2, 3, 4, 9, 3, 4, 5, 6, 6, 6]
 
 

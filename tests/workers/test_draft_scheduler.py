@@ -1,4 +1,4 @@
-"""The scheduler against made-up costs, so that nothing here depends on a clock."""
+"""The scheduler against dummy costs, so that nothing here depends on a clock."""
 
 import itertools
 from collections import Counter
@@ -17,10 +17,10 @@ from forerun.host import (
     RequestTable,
     Work,
     WorkerNeeds,
-    draft_scheduler,
     plan_step,
 )
-from forerun.host.acceptance import LATER_DRAFT_WORTH, AcceptanceModel, Sample
+from forerun.host.scheduling import draft_scheduler
+from forerun.host.scheduling.acceptance import LATER_DRAFT_WORTH, AcceptanceModel, Sample
 from forerun.workers import ChainBuilder, accept, commit
 from tests.models import CONFIGS, random_prompts, tiny_llm, token_ids
 
@@ -169,7 +169,7 @@ def test_ragged_budgets_change_no_token(worker):
     assert token_ids(llm.generate(prompts, params)) == expected
 
     plans, rows = itertools.cycle([(3, 5), (2, 1), (3, 0), (3, 7), (0, 3), (0, 0)]), []
-    llm.draft_scheduler.plan = lambda batch: DraftPlan(*next(plans))
+    llm.core.draft_scheduler.plan = lambda batch: DraftPlan(*next(plans))
     llm.worker.register_forward_pre_hook(lambda _, a: rows.append(len(a[0]) - len(a[5].work)))
     assert token_ids(llm.generate(prompts, params)) == expected
     assert max(rows[1:]) == 7
@@ -220,7 +220,7 @@ def test_the_measured_cost_follows_its_measurements(monkeypatch):
         return true_cost(point.batch, point.batch * point.drafts_each, point.depth, point.backlog)
 
     monkeypatch.setattr(MeasuredStepCost, "_time", time)
-    cost = MeasuredStepCost(tiny_llm("eagle", max_batch_size=128).runner)
+    cost = MeasuredStepCost(tiny_llm("eagle", max_batch_size=128).core.runner)
     steps = [(1, 0, 0), (1, 3, 3), (16, 40, 2), (40, 20, 1), (64, 0, 0), (128, 384, 3)]
     for batch, drafts, depth in steps:
         expected = true_cost(batch, drafts, depth, backlog=not depth)

@@ -91,7 +91,7 @@ def test_drafts_are_right_after_steps_without_any(worker):
     # Long enough off to fill the backlog; with shallow drafts and binding budgets between.
     plans = [(3, None)] * 3 + [(0, 0)] * 36 + [(1, 0), (3, 2), (0, 4), (0, 0), (2, 0), (3, 3)]
     plans = itertools.cycle(plans)
-    llm.draft_scheduler.plan = lambda batch: DraftPlan(*next(plans))
+    llm.core.draft_scheduler.plan = lambda batch: DraftPlan(*next(plans))
     records, deferred = record_drafts(llm), []
     llm.worker.register_forward_pre_hook(lambda _, arguments: deferred.append(arguments[5].defers))
     params = [GREEDY.model_copy(update={"max_tokens": n}) for n in (55, 12, 55, 45)]

@@ -1,1 +1,1 @@
-"""Loading targets and drafters onto transformers' modules."""
+"""Reading targets and drafters from their files."""

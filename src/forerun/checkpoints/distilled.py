@@ -10,11 +10,9 @@ from safetensors.torch import save
 from torch import Tensor, nn
 from transformers import Qwen3Config
 
-from forerun.checkpoints.layers import new_block_layers, new_target_layer
 from forerun.checkpoints.parallel import whole
 from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import WEIGHTS, load_strictly, read_tensors, stored_tensors
-from forerun.checkpoints.vocabulary import target_vocabulary
 from forerun.drafters import (
     BlockShape,
     DSparkDrafter,
@@ -25,6 +23,8 @@ from forerun.drafters import (
 )
 from forerun.drafters.dspark import ContextShortcut
 from forerun.host import FeatureLayer
+from forerun.models.layers import new_block_layers, new_target_layer
+from forerun.models.vocabulary import target_vocabulary
 
 FORMAT_KEY = "forerun_format"
 FORMAT_VERSION = 1

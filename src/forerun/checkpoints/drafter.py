@@ -8,7 +8,6 @@ from transformers.initialization import no_init_weights
 from forerun.checkpoints.distilled import FORMAT_KEY, load_distilled
 from forerun.checkpoints.dspark import is_dspark, load_dspark
 from forerun.checkpoints.families import family_of
-from forerun.checkpoints.fusion import speed_up
 from forerun.checkpoints.mtp import MTPCheckpoint, load_mtp
 from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import read_json
@@ -19,6 +18,7 @@ from forerun.config import (
     NGramDecodingConfig,
 )
 from forerun.drafters import DSparkDrafter, MTPDrafter
+from forerun.models.fusion import speed_up
 from forerun.workers import SpecWorkerBase, get_spec_worker
 
 DEFAULT_EAGLE_DRAFTS = 3

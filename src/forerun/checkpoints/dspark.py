@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from transformers import Qwen3Config
 
-from forerun.checkpoints.layers import new_block_layers
-from forerun.checkpoints.packing import linear_of
 from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import load_strictly, read_tensors, stored_tensors
-from forerun.checkpoints.vocabulary import target_vocabulary
 from forerun.drafters import BlockShape, DSparkDrafter, MarkovHead, Vocabulary
+from forerun.models.layers import new_block_layers
+from forerun.models.packing import linear_of
+from forerun.models.vocabulary import target_vocabulary
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 

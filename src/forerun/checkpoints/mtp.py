@@ -10,10 +10,7 @@ from transformers.initialization import no_init_weights
 from transformers.modeling_utils import local_torch_dtype
 
 from forerun.checkpoints.families import MTPFamily, family_of
-from forerun.checkpoints.fusion import speed_up
-from forerun.checkpoints.layers import LentLayers, lend_layer
 from forerun.checkpoints.quantisation import dequantise, fp8_block
-from forerun.checkpoints.support import ATTENTION_LAYERS, FEED_FORWARD_LAYERS
 from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import (
     load_strictly,
@@ -22,8 +19,11 @@ from forerun.checkpoints.tensors import (
     stored_tensors,
     tensor_files,
 )
-from forerun.checkpoints.vocabulary import target_vocabulary
 from forerun.drafters import MTPDrafter, MTPModule
+from forerun.models.fusion import speed_up
+from forerun.models.layers import WrappedLayers, wrap_layer
+from forerun.models.support import ATTENTION_LAYERS, FEED_FORWARD_LAYERS
+from forerun.models.vocabulary import target_vocabulary
 
 # transformers stacks these over the experts, and joins the gate's and the up projection.
 _STACKED = {
@@ -128,7 +128,7 @@ class MTPCheckpoint:
         for name, value in options.items():
             # A layer looks its options up by its number.
             setattr(config, name, value[:1] * numbers[0] + value if type(value) is list else value)
-        block = LentLayers(lend_layer(target, config, number) for number in numbers)
+        block = WrappedLayers(wrap_layer(target, config, number) for number in numbers)
         make_norm = partial(copy.deepcopy, target.decoder.get_submodule(family.norms_like))
         module = MTPModule(block, config.hidden_size, make_norm, family.hidden_first)
         # As in the target: rounding a router's scores would change the choice of experts.
@@ -151,7 +151,7 @@ class MTPCheckpoint:
         is_stacked = any(name.endswith(tuple(_STACKED)) for name in found)
         layers: Any = module.block
         for prefix, layer in zip(prefixes, layers, strict=True):
-            for name, tensor in stored_tensors(layer.lent).items():
+            for name, tensor in stored_tensors(layer.wrapped).items():
                 for ours, theirs in family.renames.items():
                     name = name.replace(ours, theirs)
                 if is_stacked or not name.endswith(tuple(_STACKED)):

@@ -9,7 +9,7 @@ from transformers import AutoConfig, PreTrainedModel
 from transformers.distributed import DistributedConfig
 
 from forerun.checkpoints.pretrained import load_pretrained
-from forerun.checkpoints.recurrent import HYBRIDS
+from forerun.models.recurrent import HYBRIDS
 
 
 def load_sharded(source: str, dtype: torch.dtype | None) -> PreTrainedModel:

@@ -16,8 +16,8 @@ from transformers import (
 
 from forerun.checkpoints.families import family_of
 from forerun.checkpoints.quantisation import Block, dequantise, fp8_block
-from forerun.checkpoints.support import check_config
 from forerun.checkpoints.tensors import find_file, read_json, read_tensors, tensor_files
+from forerun.models.support import check_config
 
 # What a quantised checkpoint has beside its weights, whether or not its config owns up to it.
 _SCALES = ("weight_scale", "weight_scale_inv")

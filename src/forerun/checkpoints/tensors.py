@@ -60,7 +60,7 @@ def read_tensors(source: str, names: Iterable[str] | None = None) -> dict[str, T
 
 def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
     """A module's tensors, under the names that a checkpoint has for them."""
-    return {name.replace(".lent.", "."): tensor for name, tensor in module.state_dict().items()}
+    return {name.replace(".wrapped.", "."): tensor for name, tensor in module.state_dict().items()}
 
 
 def load_strictly(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], source: str) -> None:

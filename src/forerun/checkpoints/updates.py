@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from forerun.checkpoints.fusion import refresh
 from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import check_tensors, stored_tensors
-from forerun.checkpoints.vocabulary import HeadRows
+from forerun.models.fusion import refresh
+from forerun.models.vocabulary import HeadRows
 
 
 @torch.no_grad()

@@ -47,8 +47,8 @@ def measure(
     rows = []
     for name, run in runs.items():
         exact = engines[name].worker.config.method == "match" or params.temperature == 0
-        partings = _partings(engines[PLAIN], runs[PLAIN], run) if exact else None
-        rows.append({"name": name, **_figures(run, prompts), "partings": partings})
+        divergences = _divergences(engines[PLAIN], runs[PLAIN], run) if exact else None
+        rows.append({"name": name, **_figures(run, prompts), "divergences": divergences})
     return rows
 
 
@@ -92,14 +92,14 @@ def _figures(run: _Run, prompts: Sequence[Prompt]) -> dict[str, Any]:
     }
 
 
-def _partings(plain: LLM, expected: _Run, run: _Run) -> list[dict[str, Any]]:
+def _divergences(plain: LLM, expected: _Run, run: _Run) -> list[dict[str, Any]]:
     """Where outputs first differ, with the gap between the two tokens' logits at that point."""
-    partings = []
+    divergences = []
     probe = SamplingParams(temperature=0, max_tokens=1, logprobs=0)
     for index, (theirs, ours) in enumerate(zip(expected.results, run.results, strict=True)):
         pairs = enumerate(zip(theirs.token_ids, ours.token_ids, strict=False))
-        if parting := next(((at, pair) for at, pair in pairs if pair[0] != pair[1]), None):
-            position, tokens = parting
+        if divergence := next(((at, pair) for at, pair in pairs if pair[0] != pair[1]), None):
+            position, tokens = divergence
             # Log-probabilities are of the raw logits, so a bias can force the token to report on.
             forcing = [probe.model_copy(update={"logit_bias": {token: 1e9}}) for token in tokens]
             prefix = theirs.prompt_token_ids + theirs.token_ids[:position]
@@ -107,5 +107,5 @@ def _partings(plain: LLM, expected: _Run, run: _Run) -> list[dict[str, Any]]:
                 (result.logprobs or [])[0].logprob
                 for result in plain.generate([prefix] * 2, forcing)
             )
-            partings.append({"prompt": index, "token": position, "margin": abs(first - second)})
-    return partings
+            divergences.append({"prompt": index, "token": position, "margin": abs(first - second)})
+    return divergences

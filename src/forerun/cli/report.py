@@ -20,21 +20,21 @@ def print_table(rows: Sequence[Row], num_prompts: int) -> None:
         table.add_column(title, justify="right", no_wrap=True)
     table.add_column("accepted at\neach position, %")
     for row in rows:
-        partings, shares = row["partings"], row["acceptance_by_position"][:SHOWN_POSITIONS]
+        divergences, shares = row["divergences"], row["acceptance_by_position"][:SHOWN_POSITIONS]
         table.add_row(
             row["name"],
             f"{row['tokens_per_second']:.1f}",
             f"{row['tokens_per_second'] / rows[0]['tokens_per_second']:.2f}x",
             f"{row['first_token_ms']:.0f} ms",
             f"{row['tokens_per_step']:.2f}",
-            "n/a" if partings is None else f"{num_prompts - len(partings)}/{num_prompts}",
+            "n/a" if divergences is None else f"{num_prompts - len(divergences)}/{num_prompts}",
             " ".join(f"{100 * share:.0f}" for share in shares),
         )
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(table)
     for row in rows:
-        if row["partings"]:
-            worst = max(row["partings"], key=lambda parting: parting["margin"])
+        if row["divergences"]:
+            worst = max(row["divergences"], key=lambda divergence: divergence["margin"])
             console.print(
                 f"{row['name']}: the widest logit margin at which it parts from plain decoding is "
                 f"{worst['margin']:.3f} (prompt {worst['prompt'] + 1}, token {worst['token'] + 1})."

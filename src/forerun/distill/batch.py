@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from forerun.checkpoints.attention import CacheKey
 from forerun.distill.data import Example
 from forerun.host import FeatureLayer
 from forerun.kernels.attention import AttentionKind
+from forerun.models.attention import CacheKey
 
 
 class Batch:

@@ -22,7 +22,6 @@ from forerun.checkpoints.distilled import (
 from forerun.checkpoints.drafter import load_drafter
 from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import WEIGHTS, read_json, stored_tensors
-from forerun.checkpoints.vocabulary import target_vocabulary
 from forerun.distill.batch import Batch
 from forerun.distill.calibration import fit_calibration, observe
 from forerun.distill.data import Example, generate_data
@@ -30,6 +29,7 @@ from forerun.distill.objectives import Teacher, dspark_loss, mtp_loss
 from forerun.distill.train import agreement_on, train
 from forerun.drafters import DSparkDrafter
 from forerun.host import FeatureLayer
+from forerun.models.vocabulary import target_vocabulary
 
 HELD_OUT_EVERY = 64
 

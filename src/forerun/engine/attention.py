@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from forerun.checkpoints.attention import CacheKey
 from forerun.checkpoints.target import Target
 from forerun.engine.cache import PagedCache
 from forerun.engine.pages import PAGE_SIZE, pages_for
 from forerun.engine.recurrent import LayerStates, SlotRecurrence, allocate_states
 from forerun.host import Phase, RowLayout, SpecMetadata
 from forerun.kernels.attention import AttentionKind, PagedPlan, move_path, paged_attention, store_kv
+from forerun.models.attention import CacheKey
 
 
 class AttentionBackend:

@@ -6,16 +6,16 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from forerun.checkpoints.attention import CacheKey
 from forerun.engine.pages import PAGE_SIZE, PagePool, pages_for
 from forerun.kernels.attention import PADDING_PAGE, RESERVED_PAGES
 from forerun.kernels.upload import upload
+from forerun.models.attention import CacheKey
 
 
 class PagedCache:
     """A pool of pages for every layer, target's and drafter's alike, under one page table.
 
-    Until `resize`, it has only the reserved pages, which is enough for made-up steps.
+    Until `resize`, it has only the reserved pages, which is enough for dummy runs.
     """
 
     def __init__(

@@ -43,7 +43,7 @@ def set_up_graphs(runner: Runner, wanted: bool | None) -> None:
     if wanted:
         raise ValueError(problem)
     warnings.warn(
-        f"{problem}. They run eagerly; cuda_graphs=False hides this warning.", stacklevel=3
+        f"{problem}. They run eagerly; cuda_graphs=False hides this warning.", stacklevel=4
     )
 
 
@@ -52,7 +52,7 @@ def _try_graphs(runner: Runner, support: GraphSupport) -> str | None:
     """Turns graphs on, or says what is in the way."""
     if runner.table.ranks is not None:
         return "the check for waiting doesn't see the collectives of tensor_parallel"
-    shapes = runner.made_up_shapes()
+    shapes = runner.dummy_shapes()
     # A first run may wait, to compile and to make buffers. If it fails, graphs aren't the cause.
     for shape in shapes:
         runner.execute(shape)

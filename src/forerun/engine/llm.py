@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -17,17 +16,10 @@ from forerun.checkpoints.target import ModelSource, Target
 from forerun.checkpoints.updates import update_weights
 from forerun.config import DecodingConfig, SamplingParams
 from forerun.engine import memory
-from forerun.engine.attention import AttentionBackend
-from forerun.engine.cache import PagedCache
-from forerun.engine.capture import set_up_graphs
-from forerun.engine.pipeline import Pipeline
+from forerun.engine.core import EngineCore
 from forerun.engine.request import Request, TokenMask
 from forerun.engine.results import Generation, StreamUpdate
-from forerun.engine.runner import Runner
-from forerun.engine.scheduler import Scheduler
-from forerun.engine.step_cost import MeasuredStepCost
 from forerun.engine.text import TextStream
-from forerun.host import DraftScheduler, RequestTable
 from forerun.workers import SpecWorkerBase
 
 if TYPE_CHECKING:
@@ -111,45 +103,21 @@ class LLM:
         else:
             self.worker, draft_model = load_speculation(target, speculative_config, draft_model)
         self.draft_model = draft_model
-        needs = self.worker.needs(draft_model)
-        if needs.thinking_tokens and forced_acceptance is not None:
-            raise ValueError("forced_acceptance excludes use_relaxed_acceptance_for_thinking")
-        # Drafts take cells beyond a request's own tokens.
-        overhang = needs.max_drafts + needs.lookahead_cells
-        cache = PagedCache(
-            target.cache_shapes,
-            num_slots=max_batch_size,
-            cells_per_slot=self.max_seq_len + overhang,
-            dtype=target.dtype,
-            device=target.device,
+        self.core = EngineCore(
+            target,
+            self.worker,
+            draft_model,
+            max_batch_size=max_batch_size,
+            max_seq_len=self.max_seq_len,
+            min_seq_len=max_seq_len or min(self.max_seq_len, memory.MIN_DEFAULT_SEQ_LEN),
+            prefill_chunk_size=prefill_chunk_size,
+            kv_cache_tokens=kv_cache_tokens,
+            fraction=fraction,
+            prefix_caching=prefix_caching,
+            cuda_graphs=cuda_graphs,
+            forced_acceptance=forced_acceptance,
         )
-        table = RequestTable(
-            needs, max_batch_size, self.max_seq_len, target.vocab_size, target.device, target.ranks
-        )
-        attention = AttentionBackend(target, cache, max_batch_size)
-        self.runner = Runner(target, self.worker, draft_model, table, attention, forced_acceptance)
-        if kv_cache_tokens is None:
-            shortest = max_seq_len or min(self.max_seq_len, memory.MIN_DEFAULT_SEQ_LEN)
-            demand = memory.CacheDemand(max_batch_size, self.max_seq_len, shortest, overhang)
-            size = memory.default_cache_size(
-                self.runner, demand, prefill_chunk_size, fraction, cuda_graphs is not False
-            )
-            cache.resize(size.cells)
-            self.max_seq_len = table.max_seq_len = size.max_seq_len
-        else:
-            cache.resize(kv_cache_tokens + overhang)
-        set_up_graphs(self.runner, cuda_graphs)
-        self.scheduler = Scheduler(
-            table,
-            cache,
-            prefill_chunk_size,
-            target.eos_token_ids,
-            prefix_caching and not target.is_recurrent,
-        )
-        self._pipeline = Pipeline(self.scheduler, self.runner)
-        is_adaptive = DraftScheduler.is_adaptive(self.worker.config, needs)
-        cost = MeasuredStepCost(self.runner) if is_adaptive else None
-        self.draft_scheduler = DraftScheduler(self.worker.config, needs, cost, target.ranks)
+        self.max_seq_len = self.core.max_seq_len
         self._requests: WeakValueDictionary[Generation, Request] = WeakValueDictionary()
 
     def generate(
@@ -221,7 +189,7 @@ class LLM:
         """Queues a request, and returns its result, which each `step` then adds to."""
         params = params or SamplingParams()
         tokens = self._encode(prompt)
-        self.runner.table.check(tokens, params)
+        self.core.table.check(tokens, params)
         if params.stop:
             self._require_tokenizer("a stop string")
         eos_tokens = () if params.ignore_eos else self.target.eos_token_ids
@@ -234,7 +202,7 @@ class LLM:
         request = Request(
             result=Generation(tokens, logprobs=None if params.logprobs is None else []),
             tokens=tokens[:],
-            params=self.runner.table.seeded(params),
+            params=self.core.table.seeded(params),
             stop_tokens=frozenset(params.stop_token_ids + eos_tokens),
             max_tokens=min(params.max_tokens or room, room),
             text=None
@@ -243,27 +211,19 @@ class LLM:
             token_mask=token_mask,
         )
         self._requests[request.result] = request
-        self.scheduler.waiting.append(request)
+        self.core.add(request)
         return request.result
 
     def step(self) -> bool:
         """Runs one step, and returns whether requests remain. If it raises, call it again."""
-        try:
-            self._pipeline.advance(self.draft_scheduler)
-        except torch.OutOfMemoryError:
-            raise
-        except BaseException:
-            # An interrupt can land between any two writes, so start again from the tokens alone.
-            self._pipeline.restart()
-            raise
-        self._retire()
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        self.core.step()
+        return self.core.has_work
 
     def abort(self, generation: Generation) -> None:
         """Ends a request, if it hasn't ended. It keeps the tokens that it has."""
         if generation.finish_reason is None:
             self._requests[generation].finish("abort")
-            self._retire()
+            self.core.retire()
 
     def update_weights(
         self,
@@ -276,7 +236,7 @@ class LLM:
         keep their tokens, and prefill them again.
         """
         update_weights(self.target, self.draft_model, target or {}, drafter or {})
-        self._pipeline.restart()
+        self.core.restart()
 
     def encode_chat(self, messages: Conversation, **template_options: Any) -> list[int]:
         """The token ids of a conversation under the chat template, up to the model's turn."""
@@ -289,11 +249,6 @@ class LLM:
         if self._require_tokenizer("a text prompt").chat_template is None:
             return self._encode(text)
         return self.encode_chat([{"role": "user", "content": text}])
-
-    def _retire(self) -> None:
-        # The next step begins by retiring too, so this can wait if memory is short.
-        with suppress(torch.OutOfMemoryError):
-            self.scheduler.retire()
 
     @cached_property
     def _grammars(self) -> "Grammars":

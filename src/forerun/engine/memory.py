@@ -61,7 +61,7 @@ def cache_fraction(
 def default_cache_size(
     runner: Runner, demand: CacheDemand, chunk_size: int, fraction: float, uses_graphs: bool
 ) -> CacheSize:
-    """On a GPU, this runs made-up steps first. No request may have been admitted yet."""
+    """On a GPU, this runs dummy runs first. No request may have been admitted yet."""
     target, table = runner.target, runner.table
     if not has_own_memory(table.device):
         wanted = demand.max_batch_size * (demand.max_seq_len + demand.overhang)
@@ -70,7 +70,7 @@ def default_cache_size(
 
     # These make the drafter's caches and the worker's buffers, which are then no longer a guess.
     with torch.no_grad():
-        for shape in runner.made_up_shapes()[:2]:
+        for shape in runner.dummy_shapes()[:2]:
             runner.execute(shape)
     headroom = step_bytes(
         target.config,
@@ -91,7 +91,7 @@ def default_cache_size(
         warnings.warn(
             f"max_seq_len is {size.max_seq_len}, not {demand.max_seq_len}, as the KV cache's share "
             "of the GPU's memory holds no more. Set max_seq_len to choose another.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return size
 

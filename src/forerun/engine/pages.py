@@ -46,7 +46,7 @@ class PagePool:
     def free_pages(self) -> int:
         return len(self._blank) + len(self._idle)
 
-    def share(self, slot: int, keys: Sequence[bytes]) -> int:
+    def reuse_prefix(self, slot: int, keys: Sequence[bytes]) -> int:
         """Gives an empty slot the longest known run of `keys`, and returns its number of cells."""
         for key in keys:
             if (page := self._pages_by_key.get(key)) is None:

@@ -25,7 +25,7 @@ from forerun.host import (
     shape_step,
 )
 from forerun.host.graphs import Capture, StepGraphs
-from forerun.host.plan import share_budget
+from forerun.host.plan import split_budget
 from forerun.kernels.upload import upload
 from forerun.workers import SpecWorkerBase, phase
 
@@ -89,12 +89,12 @@ class Runner:
         return self.forward(shape, upload(shape.work, self.table.device))
 
     def warm_up(self, shape: StepShape) -> None:
-        """Runs a made-up step until `execute` has nothing left to compile or capture for it."""
+        """Runs a dummy run until `execute` has nothing left to compile or capture for it."""
         self.execute(shape)
         while (graphs := self._graphs_for(shape)) is not None and not graphs.is_captured(shape):
             self.execute(shape)
 
-    def made_up_shapes(self) -> list[StepShape]:
+    def dummy_shapes(self) -> list[StepShape]:
         """Decode steps for an engine that has no request yet, and so writes to no real page.
 
         They are one request that drafts, one that doesn't, and the largest batch: a model may
@@ -124,7 +124,7 @@ class Runner:
             return batch
         fitted = shape_step(self.table, [work for _, work in batch]).work
         slots, offered = torch.tensor([(work.slot, work.num_drafts) for work in fitted]).T
-        shares = share_budget(self.table.draft_survival[slots], offered, budget).tolist()
+        shares = split_budget(self.table.draft_survival[slots], offered, budget).tolist()
         return [
             (request, work._replace(num_rows=work.num_rows - work.num_drafts + share))
             for (request, work), share in zip(batch, shares, strict=True)

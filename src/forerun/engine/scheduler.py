@@ -125,7 +125,7 @@ class Scheduler:
         cells = len(request.tokens) + self._table.needs.lookahead_cells
         with ExitStack() as on_failure:
             on_failure.callback(self._cache.release, slot)
-            cached = self._cache.pages.share(slot, keys)
+            cached = self._cache.pages.reuse_prefix(slot, keys)
             # A page to spare for each running request saves a newcomer from instant preemption.
             if not self._cache.reserve(slot, cells, spare_pages=len(self.running)):
                 self._short_of_pages = request

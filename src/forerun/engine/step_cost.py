@@ -1,4 +1,4 @@
-"""The cost of a step on this machine, measured once on made-up requests."""
+"""The cost of a step on this machine, measured once on dummy requests."""
 
 import time
 from bisect import bisect_left
@@ -117,7 +117,7 @@ class MeasuredStepCost:
         self._wait()
         seconds = time.perf_counter() - start
         # The times decide what is measured next, which all ranks must do together.
-        return table.ranks.share(seconds) if table.ranks else seconds
+        return table.ranks.broadcast(seconds) if table.ranks else seconds
 
     def _wait(self) -> None:
         if self._runner.table.device.type == "cuda":

@@ -80,7 +80,7 @@ def lay_out_step(requests: RequestTable, shape: StepShape, work: Tensor) -> Spec
     input_ids = requests.tokens[slots[layout.requests], layout.cells]
     position_ids = layout.cells
     if shape.num_drafts:
-        nodes = layout.ranks * decodes[layout.requests]
+        nodes = layout.row_indices * decodes[layout.requests]
         node_tokens = F.pad(drafts.tokens, (1, 0))[layout.requests, nodes]
         input_ids = torch.where(nodes > 0, node_tokens.clamp(0, requests.vocab_size - 1), input_ids)
         if needs.branches:
@@ -114,15 +114,15 @@ def lay_out_step(requests: RequestTable, shape: StepShape, work: Tensor) -> Spec
     )
 
 
-def share_budget(survival: Tensor, counts: Tensor, budget: int) -> Tensor:
+def split_budget(survival: Tensor, counts: Tensor, budget: int) -> Tensor:
     """[B], how many of its first `counts` [B] drafts each request has among the likeliest.
 
     Args:
         survival: [B, N].
     """
-    ranks = torch.arange(survival.shape[1], device=survival.device)
+    indices = torch.arange(survival.shape[1], device=survival.device)
     # Ties go to the earlier draft, so that a draft's fate never hangs on those after it.
-    offered = survival.masked_fill(ranks >= counts[:, None], -1).T.flatten()
+    offered = survival.masked_fill(indices >= counts[:, None], -1).T.flatten()
     chosen = offered.argsort(descending=True, stable=True)[:budget]
     is_real = offered[chosen] >= 0
     return torch.zeros_like(counts).index_add(0, chosen % len(counts), is_real.long())
@@ -153,11 +153,11 @@ def _drafts_to_verify(
     """The likeliest of each request's first `counts` [B] drafts, and how many those are."""
     limits = [item.num_drafts for item in shape.work]
     width = max(limits)
-    ranks = torch.arange(width, device=slots.device)
+    indices = torch.arange(width, device=slots.device)
     survival = requests.draft_survival[slots, :width]
     if shape.num_drafts < sum(limits):
-        counts = share_budget(survival, counts, shape.num_drafts)
-    dropped = ranks >= counts[:, None]
+        counts = split_budget(survival, counts, shape.num_drafts)
+    dropped = indices >= counts[:, None]
     tokens = requests.draft_tokens[slots, :width].masked_fill(dropped, -1)
     parents = requests.draft_parents[slots, :width]
     return Drafts(tokens, parents, survival.masked_fill(dropped, 0)), counts

@@ -39,7 +39,7 @@ class AttentionMetadata(Protocol):
 
 
 class DecoderLayer(Protocol):
-    """One of the host's transformer layers, lent to a drafter.
+    """One of the host's transformer layers, wrapped for a drafter.
 
     It may also have a method `store`, of the same arguments, that only fills the cache.
     """

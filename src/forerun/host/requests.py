@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from forerun.config import SamplingParams
+from forerun.host.parallel.ranks import Ranks
 from forerun.host.protocols import WorkerNeeds
-from forerun.host.ranks import Ranks
 from forerun.kernels.verify import SamplingBatch, TokenCounts
 
 
@@ -129,7 +129,9 @@ class RequestTable:
         if params.seed is not None:
             return params
         seed = secrets.randbits(63)
-        return params.model_copy(update={"seed": self.ranks.share(seed) if self.ranks else seed})
+        return params.model_copy(
+            update={"seed": self.ranks.broadcast(seed) if self.ranks else seed}
+        )
 
     def check(self, prompt: Sequence[int], params: SamplingParams) -> None:
         """Raises ValueError for a request that `admit` would refuse."""

@@ -90,14 +90,14 @@ class RowLayout:
         return torch.searchsorted(self.offsets[1:-1].contiguous(), self._rows, right=True)
 
     @cached_property
-    def ranks(self) -> Tensor:
+    def row_indices(self) -> Tensor:
         """[T], each row's index within its request."""
         return torch.minimum(self._rows, self.offsets[-1] - 1) - self.offsets[self.requests]
 
     @cached_property
     def cells(self) -> Tensor:
         """[T], each row's cell in its request's cache."""
-        return self.starts[self.requests] + self.ranks
+        return self.starts[self.requests] + self.row_indices
 
     @cached_property
     def _rows(self) -> Tensor:

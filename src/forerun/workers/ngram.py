@@ -46,11 +46,11 @@ class NGramWorker(SpecWorkerBase):
             lengths = accepted.ends + 1
             suffix = newest_tokens(accepted, step, self.config.max_matching_ngram_size)
             matched, successor = ngram_lookup(step.history, step.slots, lengths, suffix[:, None])
-            ranks = torch.arange(step.draft_len, device=logits.device)
+            indices = torch.arange(step.draft_len, device=logits.device)
             # A continuation that reaches the end of the text repeats from its own start.
-            places = successor + ranks % (lengths[:, None] - successor)
+            places = successor + indices % (lengths[:, None] - successor)
             tokens = step.history[step.slots[:, None], places].masked_fill(matched == 0, -1)
-            run = matched + ranks
+            run = matched + indices
             drafts = Drafts.chain(tokens, run / (run + EVEN_ODDS_MATCH))
         return commit(accepted, drafts, attn_metadata, step)
 

@@ -54,8 +54,8 @@ def kept_rows(
     )
 
     requests = layout.requests
-    ranks = layout.ranks - old_rows[requests]  # negative for a row of an earlier step
-    sources = ranks.clamp(min=0)
+    indices = layout.row_indices - old_rows[requests]  # negative for a row of an earlier step
+    sources = indices.clamp(min=0)
     if target.tree is not None:
         path = accepted.verified.path
         on_path = path[requests, sources.clamp(max=path.shape[1] - 1)]
@@ -65,8 +65,8 @@ def kept_rows(
         earlier = [] if window is None else [window[slots]]
         if longest_backlog := max(old_limits) - window_size:
             earlier.append(_backlog(hidden_states, step)[slots, :longest_backlog])
-        places = window_size + step.backlogs[requests] + ranks.clamp(max=-1)
-        hidden = torch.where(ranks[:, None] < 0, torch.cat(earlier, 1)[requests, places], hidden)
+        places = window_size + step.backlogs[requests] + indices.clamp(max=-1)
+        hidden = torch.where(indices[:, None] < 0, torch.cat(earlier, 1)[requests, places], hidden)
     return KeptRows(layout, hidden, step.requests.tokens[slots[requests], layout.cells + 1])
 
 

@@ -54,9 +54,9 @@ def paged_attention(queries: Tensor, cache: Tensor, plan: PagedPlan, kind: Atten
 def move_path(caches: Tensor, plan: PagedPlan, path: Tensor) -> None:
     slots, starts = plan.layout.slots[:, None], plan.layout.starts[:, None]
     accepted = path >= 0
-    ranks = torch.arange(path.shape[1], device=path.device) * accepted
+    indices = torch.arange(path.shape[1], device=path.device) * accepted
     sources = plan.pool_cells(slots, starts + path.clamp(min=0))
-    targets = torch.where(accepted, plan.pool_cells(slots, starts + ranks), DISCARD_CELL)
+    targets = torch.where(accepted, plan.pool_cells(slots, starts + indices), DISCARD_CELL)
     caches.index_copy_(1, targets.flatten(), caches.index_select(1, sources.flatten()))
 
 
@@ -111,7 +111,7 @@ def _plan_groups(
             )
         )
     limits = torch.tensor(padded_rows, device=device)
-    firsts = ((limits.cumsum(0) - limits) * heads)[layout.requests] + layout.ranks
+    firsts = ((limits.cumsum(0) - limits) * heads)[layout.requests] + layout.row_indices
     return groups, (firsts[:, None] + head_ids * limits[layout.requests, None]).flatten()
 
 

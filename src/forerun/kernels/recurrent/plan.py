@@ -62,13 +62,15 @@ class RecurrentPlan:
         """[T], how many rows of the pass precede each row on its branch."""
         layout = self.layout
         if layout.tree is None:
-            return layout.ranks
+            return layout.row_indices
         ancestors = (layout.tree.ancestors.sum(1) - 1).clamp(min=0)
-        return torch.where(self.in_tree, torch.minimum(ancestors, layout.ranks), layout.ranks)
+        return torch.where(
+            self.in_tree, torch.minimum(ancestors, layout.row_indices), layout.row_indices
+        )
 
     @cached_property
     def branches(self) -> Tensor:
-        """[T, tree width], the ranks of the rows from the root to a tree's row; then filler."""
+        """[T, tree width], the indices of the rows from the root to a tree's row; then filler."""
         assert self.layout.tree is not None
         return self.layout.tree.ancestors.byte().argsort(dim=1, descending=True, stable=True)
 
@@ -76,7 +78,7 @@ class RecurrentPlan:
     def forks(self) -> Tensor:
         """[T] bool, whether a row continues another than the row just before it."""
         rows = torch.arange(self.layout.num_rows, device=self.depths.device)
-        return (self.taps(2)[:, 0] != rows - 1) & (self.layout.ranks > 0)
+        return (self.taps(2)[:, 0] != rows - 1) & (self.layout.row_indices > 0)
 
     def taps(self, width: int) -> Tensor:
         """[T, width], the last rows of each row's branch, which end with itself.
@@ -87,20 +89,20 @@ class RecurrentPlan:
         if width not in self._taps:
             layout = self.layout
             depths = self.depths[:, None] + torch.arange(1 - width, 1, device=self.depths.device)
-            ranks = depths
+            indices = depths
             if layout.tree is not None:
                 nodes = self.branches.gather(1, depths.clamp(0, self.branches.shape[1] - 1))
-                nodes = torch.minimum(nodes, layout.ranks[:, None])
-                ranks = torch.where(self.in_tree[:, None], nodes, depths)
-            rows = layout.offsets[layout.requests, None] + ranks
+                nodes = torch.minimum(nodes, layout.row_indices[:, None])
+                indices = torch.where(self.in_tree[:, None], nodes, depths)
+            rows = layout.offsets[layout.requests, None] + indices
             self._taps[width] = torch.where(depths < 0, depths, rows)
         return self._taps[width]
 
     def kept_rows(self, path: Tensor, keeps_all: Tensor) -> KeptRows:
         """The rows on each `path` [B, P], or all those of a request that `keeps_all` [B]."""
         layout = self.layout
-        requests, ranks = layout.requests, layout.ranks
+        requests, indices = layout.requests, layout.row_indices
         counts = torch.where(keeps_all, layout.row_counts, (path >= 0).sum(1).clamp(min=1))
-        on_path = path[requests, ranks.clamp(max=path.shape[1] - 1)].clamp(min=0)
-        rows = layout.offsets[requests] + torch.where(keeps_all[requests], ranks, on_path)
+        on_path = path[requests, indices.clamp(max=path.shape[1] - 1)].clamp(min=0)
+        rows = layout.offsets[requests] + torch.where(keeps_all[requests], indices, on_path)
         return KeptRows(rows, counts, rows[layout.offsets[:-1] + counts - 1])

@@ -55,9 +55,9 @@ def scan(
     for group in _groups(plan):
         state = _committed(states, plan, group.members).unflatten(1, (key_heads, -1))
         results = []
-        for ranks, continues in group.chunks:
+        for indices, continues in group.chunks:
             query, key, value, log_decay, rate = (
-                _by_head(tensor, group.rows[:, ranks], key_heads) for tensor in inputs
+                _by_head(tensor, group.rows[:, indices], key_heads) for tensor in inputs
             )
             # The log decay to each row from the chunk's start, and the decay from each other row.
             elapsed = continues.float() @ log_decay
@@ -73,7 +73,7 @@ def scan(
                 )
             output = elapsed.exp() * (query @ state.mT) + (decays * (query @ key.mT)) @ write
             results.append((output, write))
-            if ranks.stop < group.rows.shape[1]:
+            if indices.stop < group.rows.shape[1]:
                 _advance(state, key, write, log_decay)
         for packed, chunks in zip((outputs, writes), zip(*results, strict=True), strict=True):
             packed.append(torch.cat(chunks, 3).flatten(1, 2).transpose(1, 2).flatten(0, 1))
@@ -88,8 +88,8 @@ def stage_states(
     key_heads = updates.keys.shape[1]
     latest = _committed(states, plan, slice(None))
     for group in _groups(plan):
-        ranks = torch.arange(group.rows.shape[1], device=states.device)
-        is_kept = (ranks < kept.counts[group.members, None])[:, None, None, :, None]
+        indices = torch.arange(group.rows.shape[1], device=states.device)
+        is_kept = (indices < kept.counts[group.members, None])[:, None, None, :, None]
         key, write, log_decay = (
             torch.where(is_kept, _by_head(tensor, kept.rows[group.rows], key_heads), 0)
             for tensor in updates
@@ -140,21 +140,23 @@ def _groups(plan: RecurrentPlan) -> list[_Group]:
             groups.append(_group(plan, slice(first, first + size), length))
             firsts.append(padded_rows + length * torch.arange(size, device=layout.slots.device))
             first, padded_rows = first + size, padded_rows + size * length
-        plan.shared.update(groups=groups, places=torch.cat(firsts)[layout.requests] + layout.ranks)
+        plan.shared.update(
+            groups=groups, places=torch.cat(firsts)[layout.requests] + layout.row_indices
+        )
     return plan.shared["groups"]
 
 
 def _group(plan: RecurrentPlan, members: slice, length: int) -> _Group:
     layout, tree = plan.layout, plan.layout.tree
-    ranks = torch.arange(length, device=layout.slots.device)
+    indices = torch.arange(length, device=layout.slots.device)
     rows = torch.minimum(
-        layout.offsets[:-1][members, None] + ranks, layout.last_rows[members, None]
+        layout.offsets[:-1][members, None] + indices, layout.last_rows[members, None]
     )
     # A state can only be carried along a chain, so the first chunk has room for a whole tree.
     tree_width = 0 if tree is None else min(tree.ancestors.shape[1], length)
     step, chunks = max(CHUNK_ROWS, tree_width), []
     for start in range(0, length, step):
-        chunk = ranks[start : start + step]
+        chunk = indices[start : start + step]
         continues = (chunk[:, None] >= chunk).repeat(len(rows), 1, 1)
         if tree is not None and not start:
             nodes = rows[:, :tree_width]

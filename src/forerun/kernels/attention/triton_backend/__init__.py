@@ -27,7 +27,7 @@ from forerun.kernels.attention.triton_backend.tree_mask import WORD, pack_tree_k
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _STORED_ELEMENTS = 2048
 _PACKED_ROWS = 16
-_MOVED_RANKS, _MOVED_ELEMENTS = 8, 1024
+_MOVED_ROWS, _MOVED_ELEMENTS = 8, 1024
 
 
 def store_kv(keys: Tensor, values: Tensor, cache: Tensor, plan: PagedPlan) -> None:
@@ -101,7 +101,7 @@ def move_path(caches: Tensor, plan: PagedPlan, path: Tensor) -> None:
     move_path_kernel[len(path), len(caches), triton.cdiv(cell_size, width)](
         *cell_arguments(plan),
         *(path, *path.stride(), path.shape[1], caches, caches.stride(0)),
-        *(cell_size, plan.page_size, _MOVED_RANKS, width),
+        *(cell_size, plan.page_size, _MOVED_ROWS, width),
     )
 
 

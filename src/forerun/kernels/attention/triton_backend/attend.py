@@ -91,8 +91,8 @@ def paged_attention_kernel(
     )
     items = first_item + tl.arange(0, TILE)
     # Items past the request's end repeat its last row, and are never stored.
-    ranks = tl.minimum(items // GROUP, num_rows - 1)
-    rows, heads = first_row + ranks, (kv_head * GROUP + items % GROUP).to(tl.int64)
+    indices = tl.minimum(items // GROUP, num_rows - 1)
+    rows, heads = first_row + indices, (kv_head * GROUP + items % GROUP).to(tl.int64)
     queries += (rows * query_strides[0] + heads * query_strides[1])[:, None]
     main_dims = tl.arange(0, KEY_MAIN)[None, :]
     query = tl.load(queries + main_dims.to(tl.int64) * query_strides[2], main_dims < KEY_SIZE, 0.0)
@@ -102,7 +102,7 @@ def paged_attention_kernel(
         query_tail = tl.load(queries + tail_dims.to(tl.int64) * query_strides[2], in_tail, 0.0)
 
     # A row sees the cells from its first to its last, less those that the tree hides.
-    last_cells = start + tl.where(causal != 0, ranks, num_rows - 1)
+    last_cells = start + tl.where(causal != 0, indices, num_rows - 1)
     tree_start = _NO_TREE
     if packed_tree is not None:
         tree_start = tl.load(tree_starts + request * tree_starts_stride).to(tl.int32)
@@ -110,7 +110,7 @@ def paged_attention_kernel(
     if window is None:
         first_cells = tl.zeros((TILE,), tl.int32)
     elif packed_tree is None:
-        first_cells = tl.maximum(start + ranks - window + 1, 0)
+        first_cells = tl.maximum(start + indices - window + 1, 0)
     else:
         first_cells = tl.load(packed_tree).to(tl.int32)
     begin, end = tl.min(first_cells), tl.max(last_cells) + 1

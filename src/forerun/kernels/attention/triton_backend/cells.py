@@ -47,14 +47,14 @@ def store_kv_kernel(
         request, slots, slots_stride, starts, starts_stride, page_table, table_stride
     )
     items = first_item + tl.arange(0, TILE_SIZE)[:, None]
-    ranks, heads = items // KV_HEADS, (items % KV_HEADS).to(tl.int64)
-    rows, is_real = first_row + ranks, ranks < num_rows
+    indices, heads = items // KV_HEADS, (items % KV_HEADS).to(tl.int64)
+    rows, is_real = first_row + indices, indices < num_rows
     dims = tl.arange(0, WIDTH)[None, :].to(tl.int64)
     in_key, in_value = is_real & (dims < KEY_SIZE), is_real & (dims < VALUE_SIZE)
     keys += rows * key_strides[0] + heads * key_strides[1] + dims * key_strides[2]
     values += rows * value_strides[0] + heads * value_strides[1] + dims * value_strides[2]
     key, value = tl.load(keys, in_key), tl.load(values, in_value)
-    cells = pool_cells(pages, start + ranks, is_real, PAGE_SIZE)
+    cells = pool_cells(pages, start + indices, is_real, PAGE_SIZE)
     targets = cache + (cells * KV_HEADS + heads) * (KEY_SIZE + VALUE_SIZE) + dims
     tl.store(targets, key, in_key)
     tl.store(targets + KEY_SIZE, value, in_value)
@@ -76,7 +76,7 @@ def move_path_kernel(
     layer_stride: tl.tensor,
     CELL_SIZE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    RANKS: tl.constexpr,
+    INDICES: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     """One program moves WIDTH elements of each cell of one request's path, in one layer."""
@@ -87,13 +87,13 @@ def move_path_kernel(
     elements = tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)[None, :]
     layer = caches + tl.program_id(1).to(tl.int64) * layer_stride + elements
     path += request.to(tl.int64) * path_stride
-    # A path ascends, so path[i] >= i: no group of ranks overwrites the source of a later group.
-    for first in range(0, path_size, RANKS):
-        ranks = first + tl.arange(0, RANKS)[:, None]
-        rows = tl.load(path + ranks * rank_stride, ranks < path_size, -1).to(tl.int32)
-        moves = rows > ranks
+    # A path ascends, so path[i] >= i: no group of indices overwrites the source of a later group.
+    for first in range(0, path_size, INDICES):
+        indices = first + tl.arange(0, INDICES)[:, None]
+        rows = tl.load(path + indices * rank_stride, indices < path_size, -1).to(tl.int32)
+        moves = rows > indices
         sources = pool_cells(pages, start + rows, moves, PAGE_SIZE)
-        targets = pool_cells(pages, start + ranks, moves, PAGE_SIZE)
+        targets = pool_cells(pages, start + indices, moves, PAGE_SIZE)
         wanted = moves & (elements < CELL_SIZE)
         moved = tl.load(layer + sources * CELL_SIZE, wanted)
         tl.debug_barrier()  # within a group, one thread's target can be another's source

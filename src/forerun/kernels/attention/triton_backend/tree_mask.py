@@ -34,15 +34,15 @@ def pack_tree_kernel(
     ROWS: tl.constexpr,
 ) -> None:
     """Fills `packed`, [T, 1 + words] int64: the first cell in each row's window, then its words."""
-    request, first_rank = find_tile(tl.program_id(0), offsets, offsets_stride, batch, 1, ROWS)
+    request, first_index = find_tile(tl.program_id(0), offsets, offsets_stride, batch, 1, ROWS)
     if request == batch:
         return
     first_row, num_rows = request_rows(request, offsets, offsets_stride)
-    ranks = first_rank + tl.arange(0, ROWS)
-    is_real, ranks = ranks < num_rows, tl.minimum(ranks, num_rows - 1)
+    indices = first_index + tl.arange(0, ROWS)
+    is_real, indices = indices < num_rows, tl.minimum(indices, num_rows - 1)
     tree_start = tl.load(tree_starts + request * tree_starts_stride).to(tl.int32)
-    ancestors += (first_row + ranks)[:, None] * row_stride
-    packed += (first_row + ranks) * (1 + num_words)
+    ancestors += (first_row + indices)[:, None] * row_stride
+    packed += (first_row + indices) * (1 + num_words)
 
     bits = tl.arange(0, WORD)[None, :]
     for word in range(num_words):
@@ -50,7 +50,7 @@ def pack_tree_kernel(
         visible = _descends(ancestors, node_stride, num_nodes, nodes).to(tl.int64)
         tl.store(packed + 1 + word, tl.sum(visible << bits.to(tl.int64), 1), is_real)
     if window is not None:
-        own_cells = tl.load(starts + request * starts_stride).to(tl.int32) + ranks
+        own_cells = tl.load(starts + request * starts_stride).to(tl.int32) + indices
         first_cells = _first_cells(own_cells, window, tree_start, ancestors, node_stride, num_nodes)
         tl.store(packed, first_cells, is_real)
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from forerun.checkpoints.attention import CacheKey
-from forerun.checkpoints.recurrent import HYBRIDS, RECURRENT_LAYER
 from forerun.kernels.attention import AttentionKind
+from forerun.models.attention import CacheKey
+from forerun.models.recurrent import HYBRIDS, RECURRENT_LAYER
 
 ATTENTION_LAYERS = ("full_attention", "sliding_attention")
 FEED_FORWARD_LAYERS = ("mlp", "moe")

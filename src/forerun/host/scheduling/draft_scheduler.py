@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from forerun.config import DecodingConfig
-from forerun.host.acceptance import AcceptanceModel, Sample
 from forerun.host.graphs import round_up
+from forerun.host.parallel.ranks import Ranks
 from forerun.host.protocols import WorkerNeeds
-from forerun.host.ranks import Ranks
+from forerun.host.scheduling.acceptance import AcceptanceModel, Sample
 from forerun.host.step import Phase, SpecMetadata, StepShape, WorkerOutput
 
 StepCost = Callable[[int, int, int], float]
@@ -75,7 +75,7 @@ class DraftScheduler:
         if self._cost is None:
             return DraftPlan(self._max_depth, None)
         plan = self._adapt(batch, self._cost)
-        return self._ranks.share(plan) if self._ranks else plan
+        return self._ranks.broadcast(plan) if self._ranks else plan
 
     def observe(self, step: SpecMetadata | StepShape, output: WorkerOutput) -> None:
         """Learns from a finished step. This reads from the device."""

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from forerun.host.ranks import Ranks
+from forerun.host.parallel.ranks import Ranks
 from forerun.host.step import SpecMetadata
 from forerun.kernels.verify import DraftVocab, Feature, Method, sample_drafts
 from forerun.kernels.verify.noise import BLOCK

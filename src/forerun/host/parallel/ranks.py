@@ -16,7 +16,7 @@ class Ranks:
         self._group = group
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
 
-    def share(self, value: Value) -> Value:
+    def broadcast(self, value: Value) -> Value:
         """The first rank's `value`. The host waits for it."""
         box = [value]
         dist.broadcast_object_list(box, group=self._group, group_src=0)

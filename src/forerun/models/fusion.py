@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from forerun.checkpoints.attention import Attention, CacheKey
-from forerun.checkpoints.packing import PackedLinear, Projection, is_unaltered, packed
 from forerun.kernels.attention import AttentionKind
 from forerun.kernels.layer import HeadNorms, gated_silu, rms_norm, rotate_heads
+from forerun.models.attention import Attention, CacheKey
+from forerun.models.packing import PackedLinear, Projection, is_unaltered, packed
 
 # The families whose layers compute just what `FusedLayer` does. They are named, and not told by
 # their parts, as others of the same parts clamp, scale or rotate differently.

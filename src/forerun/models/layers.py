@@ -1,4 +1,4 @@
-"""transformers' decoder layers, lent to drafters."""
+"""transformers' decoder layers, wrapped for drafters."""
 
 import inspect
 from collections.abc import Callable
@@ -13,23 +13,23 @@ from transformers.models.qwen3.modeling_qwen3 import (
     apply_rotary_pos_emb,
 )
 
-from forerun.checkpoints.attention import IMPLEMENTATION, Attention, CacheKey
-from forerun.checkpoints.target import Target
+from forerun.models.attention import IMPLEMENTATION, Attention, CacheKey
+from forerun.models.causal_lm import CausalLM
 
 
-class LentLayer(nn.Module):
-    """A `DecoderLayer`. The `lent` step in its tensors' names isn't stored."""
+class WrappedLayer(nn.Module):
+    """A `DecoderLayer`. The `wrapped` step in its tensors' names isn't stored."""
 
     def __init__(self, layer: nn.Module, rotary: Callable[[Tensor, Tensor], Any] | None) -> None:
         super().__init__()
-        self.lent: Any = layer
+        self.wrapped: Any = layer
         # A partial isn't a submodule, so its frequencies stay float32 when the layer is cast.
         self._rotary: Any = rotary and partial(rotary)
 
     def forward(
         self, hidden: Tensor, positions: Tensor, attn_metadata: Attention, cache: int
     ) -> Tensor:
-        return self.lent(
+        return self.wrapped(
             hidden[None],
             position_embeddings=self._rotary and self._rotary(hidden[None], positions[None]),
             position_ids=positions[None],
@@ -40,14 +40,14 @@ class LentLayer(nn.Module):
     def store(
         self, hidden: Tensor, positions: Tensor, attn_metadata: Attention, cache: int
     ) -> None:
-        if (fused := getattr(self.lent, "fused", None)) is None:
+        if (fused := getattr(self.wrapped, "fused", None)) is None:
             self(hidden, positions, attn_metadata, cache)
         else:
             _, keys, values = fused.heads(hidden, self._rotary(hidden[None], positions[None]))
             attn_metadata.store(CacheKey(True, cache), keys, values)
 
 
-class LentLayers(nn.ModuleList):
+class WrappedLayers(nn.ModuleList):
     """A `DecoderLayer` made of several layers, of which one attends."""
 
     def forward(
@@ -58,13 +58,13 @@ class LentLayers(nn.ModuleList):
         return hidden
 
 
-class LentBlockLayer(LentLayer):
+class WrappedBlockLayer(WrappedLayer):
     """A `BlockLayer`, on a Qwen3 layer."""
 
     def store_context(
         self, context: Tensor, positions: Tensor, attn_metadata: Attention, cache: int
     ) -> None:
-        attention = self.lent.self_attn
+        attention = self.wrapped.self_attn
         heads = (1, len(context), -1, attention.head_dim)
         keys = attention.k_norm(attention.k_proj(context).view(heads))
         rotation = self._rotary(context[None], positions[None])
@@ -73,13 +73,13 @@ class LentBlockLayer(LentLayer):
         attn_metadata.store(CacheKey(True, cache), keys[0], values[0])
 
 
-def new_target_layer(target: Target) -> LentLayer:
+def new_target_layer(target: CausalLM) -> WrappedLayer:
     """A fresh layer of the target's own class, with full attention if the target has any."""
     layer_types = getattr(target.config, "layer_types", None) or []
     index = layer_types.index("full_attention") if "full_attention" in layer_types else 0
     if not hasattr(target.decoder, "rotary_emb"):
         raise ValueError(f"{type(target.model).__name__} has no rotary embedding, which MTP needs")
-    layer = lend_layer(target, target.config, index)
+    layer = wrap_layer(target, target.config, index)
     # Distillation trains no attention sinks.
     for module in layer.modules():
         if hasattr(module, "sinks"):
@@ -87,7 +87,7 @@ def new_target_layer(target: Target) -> LentLayer:
     return layer
 
 
-def lend_layer(target: Target, config: Any, index: int) -> LentLayer:
+def wrap_layer(target: CausalLM, config: Any, index: int) -> WrappedLayer:
     """A fresh layer of the target's own class, as `config` describes layer `index`."""
     rotary = getattr(target.decoder, "rotary_emb", None)
     if hasattr(rotary, "mrope_section"):
@@ -95,7 +95,7 @@ def lend_layer(target: Target, config: Any, index: int) -> LentLayer:
     elif rotary is not None and "layer_type" in inspect.signature(rotary.forward).parameters:
         rotary = partial(rotary, layer_type=config.layer_types[index])
     layers = target.decoder.layers
-    return LentLayer(type(layers[min(index, len(layers) - 1)])(config, index), rotary)
+    return WrappedLayer(type(layers[min(index, len(layers) - 1)])(config, index), rotary)
 
 
 def _along_every_axis(rotary: Any, hidden: Tensor, positions: Tensor) -> Any:
@@ -104,8 +104,8 @@ def _along_every_axis(rotary: Any, hidden: Tensor, positions: Tensor) -> Any:
 
 
 def new_block_layers(
-    config: Qwen3Config, target: Target, causal_when_sliding: bool = False
-) -> list[LentBlockLayer]:
+    config: Qwen3Config, target: CausalLM, causal_when_sliding: bool = False
+) -> list[WrappedBlockLayer]:
     """Fresh Qwen3 layers in which each row of a block sees all the others."""
     config._attn_implementation = IMPLEMENTATION
     rotary = Qwen3RotaryEmbedding(config).to(target.device)
@@ -113,4 +113,4 @@ def new_block_layers(
     for layer in layers:
         attention = layer.self_attn
         attention.is_causal = causal_when_sliding and attention.sliding_window is not None
-    return [LentBlockLayer(layer, rotary) for layer in layers]
+    return [WrappedBlockLayer(layer, rotary) for layer in layers]

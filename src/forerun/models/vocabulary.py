@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from forerun.checkpoints.packing import linear_of
-from forerun.checkpoints.target import Target
 from forerun.drafters import Vocabulary
 from forerun.kernels.verify import DraftVocab
+from forerun.models.causal_lm import CausalLM
+from forerun.models.packing import linear_of
 
 
 class HeadRows(nn.Module):
@@ -27,7 +27,7 @@ class HeadRows(nn.Module):
         return self.linear(hidden)
 
 
-def target_vocabulary(target: Target, token_ids: Tensor | None = None) -> Vocabulary:
+def target_vocabulary(target: CausalLM, token_ids: Tensor | None = None) -> Vocabulary:
     """The target's own embedding and head, or the head's rows for some ascending `token_ids`."""
     embed, head = target.model.get_input_embeddings(), target.head
     if token_ids is None:

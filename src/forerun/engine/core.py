@@ -1,0 +1,117 @@
+"""The engine beneath `LLM`: requests of token ids in, steps out. It is for one thread."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from forerun.checkpoints.target import Target
+from forerun.engine import memory
+from forerun.engine.attention import AttentionBackend
+from forerun.engine.cache import PagedCache
+from forerun.engine.capture import set_up_graphs
+from forerun.engine.pipeline import Pipeline
+from forerun.engine.request import Request
+from forerun.engine.runner import Runner
+from forerun.engine.scheduler import Scheduler
+from forerun.engine.step_cost import MeasuredStepCost
+from forerun.host import DraftScheduler, RequestTable
+from forerun.workers import SpecWorkerBase
+
+
+class EngineCore:
+    """Builds the cache, the scheduler and the graphs. `LLM` explains the arguments.
+
+    Args:
+        min_seq_len: How far `max_seq_len` may be lowered, if the cache can't hold it.
+        fraction: The share of a GPU's spare memory that a cache of no given size takes.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        worker: SpecWorkerBase,
+        draft_model: Any,
+        *,
+        max_batch_size: int,
+        max_seq_len: int,
+        min_seq_len: int,
+        prefill_chunk_size: int,
+        kv_cache_tokens: int | None,
+        fraction: float,
+        prefix_caching: bool,
+        cuda_graphs: bool | None,
+        forced_acceptance: float | None,
+    ) -> None:
+        self.max_seq_len = max_seq_len
+        needs = worker.needs(draft_model)
+        if needs.thinking_tokens and forced_acceptance is not None:
+            raise ValueError("forced_acceptance excludes use_relaxed_acceptance_for_thinking")
+        # Drafts take cells beyond a request's own tokens.
+        overhang = needs.max_drafts + needs.lookahead_cells
+        cache = PagedCache(
+            target.cache_shapes,
+            num_slots=max_batch_size,
+            cells_per_slot=self.max_seq_len + overhang,
+            dtype=target.dtype,
+            device=target.device,
+        )
+        table = RequestTable(
+            needs, max_batch_size, self.max_seq_len, target.vocab_size, target.device, target.ranks
+        )
+        attention = AttentionBackend(target, cache, max_batch_size)
+        self.runner = Runner(target, worker, draft_model, table, attention, forced_acceptance)
+        if kv_cache_tokens is None:
+            demand = memory.CacheDemand(max_batch_size, self.max_seq_len, min_seq_len, overhang)
+            size = memory.default_cache_size(
+                self.runner, demand, prefill_chunk_size, fraction, cuda_graphs is not False
+            )
+            cache.resize(size.cells)
+            self.max_seq_len = table.max_seq_len = size.max_seq_len
+        else:
+            cache.resize(kv_cache_tokens + overhang)
+        set_up_graphs(self.runner, cuda_graphs)
+        self.scheduler = Scheduler(
+            table,
+            cache,
+            prefill_chunk_size,
+            target.eos_token_ids,
+            prefix_caching and not target.is_recurrent,
+        )
+        self._pipeline = Pipeline(self.scheduler, self.runner)
+        is_adaptive = DraftScheduler.is_adaptive(worker.config, needs)
+        cost = MeasuredStepCost(self.runner) if is_adaptive else None
+        self.draft_scheduler = DraftScheduler(worker.config, needs, cost, target.ranks)
+
+    @property
+    def table(self) -> RequestTable:
+        return self.runner.table
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def add(self, request: Request) -> None:
+        self.scheduler.waiting.append(request)
+
+    def step(self) -> None:
+        """Runs one step. If it raises, call it again."""
+        try:
+            self._pipeline.advance(self.draft_scheduler)
+        except torch.OutOfMemoryError:
+            raise
+        except BaseException:
+            # An interrupt can land between any two writes, so start again from the tokens alone.
+            self.restart()
+            raise
+        self.retire()
+
+    def retire(self) -> None:
+        """Frees what the requests that have ended hold."""
+        # The next step begins by retiring too, so this can wait if memory is short.
+        with suppress(torch.OutOfMemoryError):
+            self.scheduler.retire()
+
+    def restart(self) -> None:
+        """Drops all that was computed, and has every request prefill its tokens again."""
+        self._pipeline.restart()

@@ -1,0 +1,1 @@
+"""Tensor parallelism: keeping ranks in step, and joining their logits."""

@@ -1,0 +1,1 @@
+"""Running transformers' modules on a host: the attention hook, fusion, packing, recurrence."""
