@@ -72,9 +72,9 @@ def test_gated_silu_equals_its_formula(device, dtype, size):
 
 def test_shapes_that_do_not_fit_are_refused():
     rows = torch.zeros(2, 5)
-    with pytest.raises(ValueError, match="don't fit"):
+    with pytest.raises(ValueError, match="must have shape"):
         rms_norm(rows, torch.ones(4), 1e-6)
-    with pytest.raises(ValueError, match="don't fit"):
+    with pytest.raises(ValueError, match="must have shape"):
         rms_norm(rows, torch.ones(5), 1e-6, residual=rows[:1])
     with pytest.raises(ValueError, match="can't rotate"):
         rotate_heads(rows[:, None], 1, rows, rows)

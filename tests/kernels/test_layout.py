@@ -37,7 +37,7 @@ def test_uniform_gives_each_request_the_same_rows(starts, cells):
 def test_visible_is_the_end_of_each_rows_own_sequence(requests, window, causal):
     layout = make_layout(requests)
     visible = layout.visible(torch.arange(layout.num_rows), 20, window, causal)
-    expected = [each.seen(rank, window, causal) for each in requests for rank in range(each.rows)]
+    expected = [each.seen(index, window, causal) for each in requests for index in range(each.rows)]
     assert [row.nonzero().flatten().tolist() for row in visible] == expected
 
 
@@ -50,9 +50,9 @@ def test_a_tree_hides_no_cell_beyond_its_nodes():
 def test_misshapen_layouts_are_refused():
     layout = make_layout(TREES)
     starts, ancestors = layout.tree.starts, layout.tree.ancestors
-    with pytest.raises(ValueError, match="offsets of 3 requests"):
+    with pytest.raises(ValueError, match=r"offsets must have shape \[4\]"):
         replace(layout, offsets=layout.offsets[1:])
-    with pytest.raises(ValueError, match=r"ancestors \[17, 12\]"):
+    with pytest.raises(ValueError, match=r"tree.ancestors must have shape .*, got \[17, 12\]"):
         replace(layout, tree=TreeMask(starts, ancestors[1:]))
     with pytest.raises(TypeError, match="bool"):
         replace(layout, tree=TreeMask(starts, ancestors.long()))

@@ -72,7 +72,7 @@ def test_matches_across_tiles_of_a_long_history(device):
 
 def test_arguments_that_do_not_fit_are_refused():
     history, indices = torch.zeros(2, 5, dtype=torch.long), torch.ones(2, dtype=torch.long)
-    with pytest.raises(ValueError, match="2 and 3 dimensions"):
+    with pytest.raises(ValueError, match="must have shape"):
         ngram_lookup(history, indices, indices, history)
     with pytest.raises(ValueError, match=r"must have shape \[2\]"):
         ngram_lookup(history, indices, indices[:1], history[:, None])

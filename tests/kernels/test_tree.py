@@ -127,13 +127,13 @@ def test_arguments_that_do_not_fit_are_refused():
     scores, ones = torch.zeros(2, 5), torch.ones(2)
     with pytest.raises(ValueError, match="from 1 to 5, got 6"):
         top_tokens(scores, ones, 6)
-    with pytest.raises(ValueError, match="for 2 rows"):
+    with pytest.raises(ValueError, match=r"temperatures must have shape \[2\]"):
         top_tokens(scores, ones[:1], 1)
     with pytest.raises(TypeError, match="temperatures must be"):
         top_tokens(scores, ones.double(), 1)
     with pytest.raises(ValueError, match="from 1 to 5, got 0"):
         best_nodes(scores, 0)
-    with pytest.raises(ValueError, match="2 dimensions"):
+    with pytest.raises(ValueError, match=r"must have shape \[any, any\]"):
         best_nodes(ones, 1)
     with pytest.raises(TypeError, match="scores must be"):
         best_nodes(scores.half(), 1)
@@ -142,7 +142,7 @@ def test_arguments_that_do_not_fit_are_refused():
 
 
 @pytest.mark.parametrize(
-    ("graft", "tokens", "chances"),
+    ("candidate", "tokens", "chances"),
     [
         (None, [12, 10, 14], [0.5, 0.3, 0.1]),
         ((10, 0.5), [12, 10, 14], [0.25, 0.65, 0.05]),  # a child already
@@ -153,19 +153,19 @@ def test_arguments_that_do_not_fit_are_refused():
     ],
 )
 @pytest.mark.parametrize("is_mapped", [False, True])
-def test_children_are_scored_and_grafted(device, graft, tokens, chances, is_mapped):
+def test_children_are_scored_with_an_ngram_candidate(device, candidate, tokens, chances, is_mapped):
     def twice(values):
         return torch.tensor([values, values], device=device)
 
     target_ids = torch.arange(10, 15, device=device) if is_mapped else None
     columns = twice([2, 0, 4] if is_mapped else [12, 10, 14])
     arguments = columns, twice([0.5, 0.3, 0.1]), torch.tensor([1, 0.5], device=device), target_ids
-    grafts = graft and tuple(map(twice, graft))
+    candidates = candidate and tuple(map(twice, candidate))
     with guarded():
-        result = score_children(*arguments, grafts)
+        result = score_children(*arguments, candidates)
     assert result[0].tolist() == [tokens, tokens]
     torch.testing.assert_close(result[1], twice(chances) * arguments[2][:, None])
-    with pytest.raises(ValueError, match="don't fit nodes"):
+    with pytest.raises(ValueError, match="parent_scores must have shape"):
         score_children(*arguments[:2], arguments[2][:1])
 
 

@@ -6,6 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from forerun.kernels.arguments import check_tensor
+
 
 @dataclass(frozen=True, eq=False)
 class TreeMask:
@@ -46,19 +48,12 @@ class RowLayout:
 
     def __post_init__(self) -> None:
         batch = len(self.row_limits)
-        shapes = (self.slots.shape, self.starts.shape, self.offsets.shape)
-        if shapes != ((batch,), (batch,), (batch + 1,)):
-            raise ValueError(f"slots, starts and offsets of {batch} requests can't be {shapes}")
-        if self.tree is None:
-            return
-        starts, ancestors = self.tree.starts, self.tree.ancestors
-        if starts.shape != (batch,) or ancestors.shape[:-1] != (self.num_rows,):
-            raise ValueError(
-                f"a tree over {batch} requests and {self.num_rows} rows can't have "
-                f"starts {list(starts.shape)} and ancestors {list(ancestors.shape)}"
-            )
-        if ancestors.dtype != torch.bool:
-            raise TypeError(f"a tree's ancestors must be torch.bool, got {ancestors.dtype}")
+        check_tensor("slots", self.slots, (batch,))
+        check_tensor("offsets", self.offsets, (batch + 1,))
+        check_tensor("starts", self.starts, (batch,))
+        if self.tree is not None:
+            check_tensor("tree.starts", self.tree.starts, (batch,))
+            check_tensor("tree.ancestors", self.tree.ancestors, (self.num_rows, None), torch.bool)
 
     @classmethod
     def uniform(

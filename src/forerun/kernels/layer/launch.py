@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from forerun.kernels import backend
+from forerun.kernels.arguments import check_tensor
 from forerun.kernels.layer import torch_backend
 
 
@@ -18,8 +19,8 @@ class HeadNorms(NamedTuple):
 
 def rms_norm(rows: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
     """Normalises `rows` [T, H], after adding `residual` [T, H] to them in place."""
-    if rows.shape[1:] != weight.shape or (residual is not None and residual.shape != rows.shape):
-        raise ValueError(f"rows {list(rows.shape)} don't fit their norm's weight or their residual")
+    check_tensor("rows", rows, (rows.shape[0], *weight.shape))
+    check_tensor("residual", residual, rows.shape)
     return backend.choose(torch_backend, rows).rms_norm(rows, weight, eps, residual)
 
 
@@ -36,8 +37,10 @@ def rotate_heads(
         [T, heads, D].
     """
     num_rows, _, size = heads.shape
-    if size % 2 or not cos.shape == sin.shape == (num_rows, size):
-        raise ValueError(f"can't rotate heads {list(heads.shape)} by angles {list(cos.shape)}")
+    if size % 2:
+        raise ValueError(f"can't rotate heads of the odd size {size}")
+    check_tensor("cos", cos, (num_rows, size))
+    check_tensor("sin", sin, cos.shape)
     return backend.choose(torch_backend, heads).rotate_heads(heads, num_queries, cos, sin, norms)
 
 

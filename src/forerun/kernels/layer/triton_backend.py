@@ -4,10 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from forerun.kernels.arguments import strided
+
 MAX_ROW_SIZE = 32_768
 _ELEMENTS_PER_WARP = 512
-_ROTATED_HEADS = 4
-_GATED_ELEMENTS = 1024
+_TILE_HEADS = tl.constexpr(4)
+_TILE_ELEMENTS = tl.constexpr(1024)
 
 
 def rms_norm(rows: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Tensor:
@@ -17,8 +19,12 @@ def rms_norm(rows: Tensor, weight: Tensor, eps: float, residual: Tensor | None) 
     out = rows.new_empty(num_rows, size)
     width = triton.next_power_of_2(size)
     rms_norm_kernel[num_rows,](
-        *(rows, rows.stride(), residual, None if residual is None else residual.stride()),
-        *(weight.contiguous(), out, eps, size, width),
+        **strided(rows=rows, residual=residual),
+        weight=weight.contiguous(),
+        out=out,
+        eps=eps,
+        SIZE=size,
+        WIDTH=width,
         num_warps=min(max(width // _ELEMENTS_PER_WARP, 1), 16),
     )
     return out
@@ -33,13 +39,19 @@ def rotate_heads(
 ) -> Tensor:
     num_rows, num_heads, size = heads.shape
     out = heads.new_empty(num_rows, num_heads, size)
-    for_queries, for_keys, eps = None, None, 0.0
+    query_weight, key_weight, eps = None, None, 0.0
     if norms is not None:
-        for_queries, for_keys, eps = norms[0].contiguous(), norms[1].contiguous(), norms[2]
-    rotate_heads_kernel[num_rows, triton.cdiv(num_heads, _ROTATED_HEADS)](
-        *(heads, heads.stride(), cos, cos.stride(), sin, sin.stride()),
-        *(for_queries, for_keys, out, eps, num_heads, num_queries),
-        *(size // 2, triton.next_power_of_2(size // 2), _ROTATED_HEADS),
+        query_weight, key_weight, eps = norms[0].contiguous(), norms[1].contiguous(), norms[2]
+    rotate_heads_kernel[num_rows, triton.cdiv(num_heads, _TILE_HEADS.value)](
+        **strided(heads=heads, cos=cos, sin=sin),
+        query_weight=query_weight,
+        key_weight=key_weight,
+        out=out,
+        eps=eps,
+        HEADS=num_heads,
+        QUERY_HEADS=num_queries,
+        HALF=size // 2,
+        WIDTH=triton.next_power_of_2(size // 2),
         num_warps=1,
     )
     return out
@@ -48,8 +60,8 @@ def rotate_heads(
 def gated_silu(rows: Tensor) -> Tensor:
     num_rows, size = len(rows), rows.shape[1] // 2
     out = rows.new_empty(num_rows, size)
-    gated_silu_kernel[num_rows, triton.cdiv(size, _GATED_ELEMENTS)](
-        rows, rows.stride(), out, size, _GATED_ELEMENTS
+    gated_silu_kernel[num_rows, triton.cdiv(size, _TILE_ELEMENTS.value)](
+        **strided(rows=rows), out=out, SIZE=size
     )
     return out
 
@@ -57,7 +69,7 @@ def gated_silu(rows: Tensor) -> Tensor:
 @triton.jit
 def rms_norm_kernel(
     rows: tl.tensor,
-    row_strides: tl.tuple,
+    rows_strides: tl.tuple,
     residual: tl.tensor,
     residual_strides: tl.tuple,
     weight: tl.tensor,
@@ -69,7 +81,7 @@ def rms_norm_kernel(
     """One program normalises one row."""
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     inside = columns < SIZE
-    rows += row * row_strides[0] + columns * row_strides[1]
+    rows += row * rows_strides[0] + columns * rows_strides[1]
     values = tl.load(rows, inside, 0).to(tl.float32)
     scales = tl.load(weight + columns, inside, 0).to(tl.float32)
     if residual is not None:
@@ -84,7 +96,7 @@ def rms_norm_kernel(
 @triton.jit
 def rotate_heads_kernel(
     heads: tl.tensor,
-    head_strides: tl.tuple,
+    heads_strides: tl.tuple,
     cos: tl.tensor,
     cos_strides: tl.tuple,
     sin: tl.tensor,
@@ -97,17 +109,16 @@ def rotate_heads_kernel(
     QUERY_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     WIDTH: tl.constexpr,
-    TILE: tl.constexpr,
 ) -> None:
-    """One program rotates TILE heads of one row, each held as two halves."""
+    """One program rotates a few heads of one row, each held as two halves."""
     row = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
+    head = tl.program_id(1) * _TILE_HEADS + tl.arange(0, _TILE_HEADS)[:, None]
     pair = tl.arange(0, WIDTH)[None, :]
     is_pair = pair < HALF
     inside = is_pair & (head < HEADS)
-    heads += row * head_strides[0] + head * head_strides[1] + pair * head_strides[2]
+    heads += row * heads_strides[0] + head * heads_strides[1] + pair * heads_strides[2]
     first = tl.load(heads, inside, 0).to(tl.float32)
-    second = tl.load(heads + HALF * head_strides[2], inside, 0).to(tl.float32)
+    second = tl.load(heads + HALF * heads_strides[2], inside, 0).to(tl.float32)
     cosine = tl.load(cos + row * cos_strides[0] + pair * cos_strides[1], is_pair).to(tl.float32)
     sine = tl.load(sin + row * sin_strides[0] + pair * sin_strides[1], is_pair).to(tl.float32)
     if query_weight is not None:
@@ -135,12 +146,12 @@ def _weights(
 
 @triton.jit
 def gated_silu_kernel(
-    rows: tl.tensor, row_strides: tl.tuple, out: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
+    rows: tl.tensor, rows_strides: tl.tuple, out: tl.tensor, SIZE: tl.constexpr
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    columns = tl.program_id(1) * _TILE_ELEMENTS + tl.arange(0, _TILE_ELEMENTS)
     inside = columns < SIZE
-    rows += row * row_strides[0] + columns * row_strides[1]
+    rows += row * rows_strides[0] + columns * rows_strides[1]
     gate = tl.load(rows, inside, 0).to(tl.float32)
-    up = tl.load(rows + SIZE * row_strides[1], inside, 0).to(tl.float32)
+    up = tl.load(rows + SIZE * rows_strides[1], inside, 0).to(tl.float32)
     tl.store(out + row * SIZE + columns, gate * tl.sigmoid(gate) * up, inside)

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from forerun.kernels import backend
+from forerun.kernels.arguments import check_tensor
 from forerun.kernels.ngram import torch_backend
 
 
@@ -23,14 +24,8 @@ def ngram_lookup(
         matched: [B, S] int64, how many tokens match; from 0 to n.
         successors: [B, S] int64, the index of the token after the match; 0 if there is none.
     """
-    if history.ndim != 2 or suffixes.ndim != 3:
-        raise ValueError(
-            "history and suffixes must have 2 and 3 dimensions, "
-            f"got {list(history.shape)} and {list(suffixes.shape)}"
-        )
-    if not slots.shape == lengths.shape == suffixes.shape[:1]:
-        raise ValueError(
-            f"slots and lengths must have shape [{len(suffixes)}], "
-            f"got {list(slots.shape)} and {list(lengths.shape)}"
-        )
+    check_tensor("history", history, (None, None))
+    check_tensor("suffixes", suffixes, (None, None, None))
+    check_tensor("slots", slots, suffixes.shape[:1])
+    check_tensor("lengths", lengths, slots.shape)
     return backend.choose(torch_backend, history).ngram_lookup(history, slots, lengths, suffixes)

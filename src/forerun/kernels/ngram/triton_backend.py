@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from forerun.kernels.arguments import strided
+
 _TILE = tl.constexpr(1024)
 _MAX_SPLITS = tl.constexpr(32)
 _TOKENS_PER_TEST = tl.constexpr(4)
@@ -19,16 +21,26 @@ def ngram_lookup(
     matched = found.new_empty(batch, num_suffixes)
     successors = torch.empty_like(matched)
     ngram_search_kernel[batch, num_suffixes, splits](
-        *(history, *history.stride(), slots, slots.stride(0), lengths, lengths.stride(0)),
-        *(suffixes, *suffixes.stride(), size, found),
+        **strided(slots=slots, lengths=lengths),
+        history=history,
+        history_stride=history.stride(0),
+        token_stride=history.stride(1),
+        suffixes=suffixes,
+        request_stride=suffixes.stride(0),
+        suffix_stride=suffixes.stride(1),
+        suffix_token_stride=suffixes.stride(2),
+        size=size,
+        found=found,
     )
-    ngram_choose_kernel[batch * num_suffixes,](found, matched, successors, splits, num_warps=1)
+    ngram_choose_kernel[batch * num_suffixes,](
+        found=found, matched=matched, successors=successors, splits=splits, num_warps=1
+    )
     return matched, successors
 
 
 @triton.jit(
     do_not_specialize=(
-        *("history", "history_stride", "slots", "slots_stride", "lengths", "lengths_stride"),
+        *("history", "history_stride", "slots", "slots_strides", "lengths", "lengths_strides"),
         *("suffixes", "request_stride", "suffix_stride", "suffix_token_stride", "size"),
     )
 )
@@ -37,9 +49,9 @@ def ngram_search_kernel(
     history_stride: tl.tensor,
     token_stride: tl.tensor,
     slots: tl.tensor,
-    slots_stride: tl.tensor,
+    slots_strides: tl.tensor,
     lengths: tl.tensor,
-    lengths_stride: tl.tensor,
+    lengths_strides: tl.tensor,
     suffixes: tl.tensor,
     request_stride: tl.tensor,
     suffix_stride: tl.tensor,
@@ -50,8 +62,8 @@ def ngram_search_kernel(
     """Finds one suffix's best match in one split of the tiles, as `matched << 32 | successor`."""
     request, suffix = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     split, splits = tl.program_id(2), tl.num_programs(2)
-    history += tl.load(slots + request * slots_stride).to(tl.int64) * history_stride
-    length = tl.load(lengths + request * lengths_stride).to(tl.int32)
+    history += tl.load(slots + request * slots_strides).to(tl.int64) * history_stride
+    length = tl.load(lengths + request * lengths_strides).to(tl.int32)
     suffixes += request * request_stride + suffix * suffix_stride
 
     best = tl.zeros((_TILE,), tl.int64)

@@ -1,6 +1,6 @@
 """The launcher of the recurrent kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from forerun.kernels import backend
+from forerun.kernels.arguments import check_tensor
 from forerun.kernels.layout import RowLayout
 from forerun.kernels.recurrent import torch_backend
 from forerun.kernels.recurrent.plan import KeptRows, RecurrentPlan
@@ -41,16 +42,13 @@ class RecurrentPass:
             bias: [channels].
             windows: [slots, width - 1, channels], the last committed inputs, oldest first.
         """
-        _check_shape("windows", windows, [None, None, None])
+        check_tensor("windows", windows, [None, None, None])
         _, history, channels = windows.shape
         if not history:
             raise ValueError("a convolution must have a width of at least 2")
-        _check_shape("inputs", inputs, [self._plan.layout.num_rows, channels])
-        _check_shape("weight", weight, [channels, history + 1])
-        if bias is not None:
-            _check_shape("bias", bias, [channels])
-        if inputs.dtype != windows.dtype:
-            raise TypeError(f"inputs are {inputs.dtype}, but windows are {windows.dtype}")
+        check_tensor("inputs", inputs, [self._plan.layout.num_rows, channels], windows.dtype)
+        check_tensor("weight", weight, [channels, history + 1])
+        check_tensor("bias", bias, [channels])
         kernels = _back_end(windows)
         outputs = kernels.convolve(inputs, weight, bias, windows, self._plan)
         stager = partial(kernels.stage_windows, inputs, windows, self._plan)
@@ -82,17 +80,15 @@ class RecurrentPass:
             log_decays, rates: [T, heads].
             states: [slots, heads, Dv, Dk] float32.
         """
-        _check_shape("states", states, [None, None, None, None])
+        check_tensor("states", states, [None, None, None, None], torch.float32)
         num_rows, (_, heads, value_size, key_size) = self._plan.layout.num_rows, states.shape
-        _check_shape("keys", keys, [num_rows, None, key_size])
-        _check_shape("queries", queries, keys.shape)
-        _check_shape("values", values, [num_rows, heads, value_size])
-        _check_shape("log_decays", log_decays, [num_rows, heads])
-        _check_shape("rates", rates, [num_rows, heads])
+        check_tensor("keys", keys, [num_rows, None, key_size])
+        check_tensor("queries", queries, keys.shape)
+        check_tensor("values", values, [num_rows, heads, value_size])
+        check_tensor("log_decays", log_decays, [num_rows, heads])
+        check_tensor("rates", rates, [num_rows, heads])
         if heads % keys.shape[1]:
             raise ValueError(f"{keys.shape[1]} key heads can't serve {heads} heads")
-        if states.dtype != torch.float32:
-            raise TypeError(f"states must be torch.float32, got {states.dtype}")
         kernels = _back_end(states)
         outputs, updates = kernels.scan(
             queries, keys, values, log_decays, rates, states, self._plan, delta_rule
@@ -111,21 +107,14 @@ class RecurrentPass:
             keeps_all: [B] bool, true for a prefilling request, whose `path` is ignored.
         """
         batch = len(self._plan.layout.row_limits)
-        _check_shape("path", path, [batch, None])
-        _check_shape("keeps_all", keeps_all, [batch])
+        check_tensor("path", path, [batch, None])
+        check_tensor("keeps_all", keeps_all, [batch])
         kept = self._plan.kept_rows(path, keeps_all)
         writes = [stage(kept) for stage in self._stagers.values()]
         # Nothing below allocates.
         for write in writes:
             write()
         self._stagers.clear()
-
-
-def _check_shape(name: str, tensor: Tensor, shape: Sequence[int | None]) -> None:
-    sizes = zip(tensor.shape, shape, strict=False)
-    if tensor.ndim != len(shape) or any(wanted not in (None, size) for size, wanted in sizes):
-        described = ", ".join("any" if size is None else str(size) for size in shape)
-        raise ValueError(f"{name} must have shape [{described}], got {list(tensor.shape)}")
 
 
 def _back_end(state: Tensor) -> ModuleType:

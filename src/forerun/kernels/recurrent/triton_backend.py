@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from forerun.kernels.arguments import strided
 from forerun.kernels.recurrent.plan import KeptRows, RecurrentPlan, Updates
 
 _CHANNELS = tl.constexpr(512)
@@ -22,19 +23,9 @@ _STATE_TILE = 1024
 def convolve(
     inputs: Tensor, weight: Tensor, bias: Tensor | None, windows: Tensor, plan: RecurrentPlan
 ) -> Tensor:
-    (num_rows, channels), width = inputs.shape, weight.shape[1]
-    outputs = inputs.new_empty(num_rows, channels)
-    convolve_kernel[num_rows, triton.cdiv(channels, _CHANNELS.value)](
-        *(inputs, inputs.stride(), windows, _requests(plan), plan.taps(width), channels),
-        *(
-            plan.layout.requests,
-            weight,
-            weight.stride(),
-            bias,
-            0 if bias is None else bias.stride(0),
-        ),
-        outputs,
-        WIDTH=width,
+    outputs = inputs.new_empty(inputs.shape)
+    _bind_windows(convolve_kernel, len(inputs), inputs, windows, plan)(
+        **strided(weight=weight, bias=bias), row_requests=plan.layout.requests, outputs=outputs
     )
     return outputs
 
@@ -42,13 +33,8 @@ def convolve(
 def stage_windows(
     inputs: Tensor, windows: Tensor, plan: RecurrentPlan, kept: KeptRows
 ) -> Callable[[], object]:
-    channels, width = inputs.shape[1], windows.shape[1] + 1
-    return partial(
-        commit_windows_kernel[len(kept.counts), triton.cdiv(channels, _CHANNELS.value)],
-        *(inputs, inputs.stride(), windows, _requests(plan), plan.taps(width), channels),
-        kept.last_rows,
-        WIDTH=width,
-    )
+    commit = _bind_windows(commit_windows_kernel, len(kept.counts), inputs, windows, plan)
+    return partial(commit, last_rows=kept.last_rows)
 
 
 def scan(
@@ -68,10 +54,14 @@ def scan(
     updates = Updates(keys.contiguous(), writes, log_decays.contiguous())
     forks = depths = branches = None
     if plan.layout.tree is not None:
-        forks, depths, branches = plan.forks, plan.depths, plan.branches
-    _bind(scan_kernel, updates, states, plan)(
-        *(queries, queries.stride(), values, values.stride(), rates, rates.stride(), outputs),
-        *(forks, depths, branches, (0, 0) if branches is None else branches.stride()),
+        forks, depths, branches = plan.forks, plan.depths, plan.branches.contiguous()
+    _bind_states(scan_kernel, updates, states, plan)(
+        **strided(queries=queries, values=values, rates=rates),
+        outputs=outputs,
+        forks=forks,
+        depths=depths,
+        branches=branches,
+        tree_width=0 if branches is None else branches.shape[1],
         DELTA_RULE=delta_rule,
     )
     return outputs, updates
@@ -80,21 +70,38 @@ def scan(
 def stage_states(
     updates: Updates, states: Tensor, plan: RecurrentPlan, kept: KeptRows
 ) -> Callable[[], object]:
-    return partial(_bind(commit_states_kernel, updates, states, plan), kept.rows, kept.counts)
+    commit = _bind_states(commit_states_kernel, updates, states, plan)
+    return partial(commit, kept_rows=kept.rows, kept_counts=kept.counts)
 
 
-def _bind(
+def _bind_windows(
+    kernel: triton.JITFunction, rows: int, inputs: Tensor, windows: Tensor, plan: RecurrentPlan
+) -> Callable[..., object]:
+    """A kernel over windows, with its grid and the arguments that both such kernels take."""
+    channels, width = inputs.shape[1], windows.shape[1] + 1
+    return partial(
+        kernel[rows, triton.cdiv(channels, _CHANNELS.value)],
+        **strided(inputs=inputs),
+        windows=windows,
+        requests=_requests(plan),
+        taps=plan.taps(width),
+        channels=channels,
+        WIDTH=width,
+    )
+
+
+def _bind_states(
     kernel: triton.JITFunction, updates: Updates, states: Tensor, plan: RecurrentPlan
 ) -> Callable[..., object]:
-    """A kernel over states, with its grid and its leading arguments."""
+    """A kernel over states, likewise."""
     _, heads, value_size, key_size = states.shape
     key_block = triton.next_power_of_2(key_size)
     value_block = min(triton.next_power_of_2(value_size), triton.cdiv(_STATE_TILE, key_block))
     return partial(
         kernel[len(plan.layout.row_limits), heads, triton.cdiv(value_size, value_block)],
-        states,
-        _requests(plan),
-        tuple(updates),
+        states=states,
+        requests=_requests(plan),
+        updates=tuple(updates),
         HEADS_PER_KEY=heads // updates.keys.shape[1],
         VALUE_SIZE=value_size,
         KEY_SIZE=key_size,
@@ -124,13 +131,13 @@ def _request(requests: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
 def _tapped(
     tap: tl.tensor,
     inputs: tl.tensor,
-    input_strides: tl.tuple,
+    inputs_strides: tl.tuple,
     window_end: tl.tensor,
     has_past: tl.tensor,
     columns: tl.tensor,
     channels: tl.tensor,
 ) -> tl.tensor:
-    row = inputs + tap * input_strides[0] + columns * input_strides[1]
+    row = inputs + tap * inputs_strides[0] + columns * inputs_strides[1]
     current = tl.load(row, columns < tl.where(tap >= 0, channels, 0), 0)
     is_stored = columns < tl.where(has_past & (tap < 0), channels, 0)
     return tl.where(tap < 0, tl.load(window_end + tap * channels + columns, is_stored, 0), current)
@@ -139,7 +146,7 @@ def _tapped(
 @triton.jit
 def convolve_kernel(
     inputs: tl.tensor,
-    input_strides: tl.tuple,
+    inputs_strides: tl.tuple,
     windows: tl.tensor,
     requests: tl.tensor,
     taps: tl.tensor,
@@ -148,7 +155,7 @@ def convolve_kernel(
     weight: tl.tensor,
     weight_strides: tl.tuple,
     bias: tl.tensor | None,
-    bias_stride: tl.tensor,
+    bias_strides: tl.tensor,
     outputs: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
@@ -160,18 +167,18 @@ def convolve_kernel(
     total = tl.zeros([_CHANNELS], tl.float32)
     for index in tl.static_range(WIDTH):
         tap = tl.load(taps + row * WIDTH + index)
-        tapped = _tapped(tap, inputs, input_strides, window_end, has_past, columns, channels)
+        tapped = _tapped(tap, inputs, inputs_strides, window_end, has_past, columns, channels)
         factor = tl.load(weight + columns * weight_strides[0] + index * weight_strides[1], inside)
         total += tapped.to(tl.float32) * factor.to(tl.float32)
     if bias is not None:
-        total += tl.load(bias + columns * bias_stride, inside).to(tl.float32)
+        total += tl.load(bias + columns * bias_strides, inside).to(tl.float32)
     tl.store(outputs + row * channels + columns, total, inside)
 
 
 @triton.jit
 def commit_windows_kernel(
     inputs: tl.tensor,
-    input_strides: tl.tuple,
+    inputs_strides: tl.tuple,
     windows: tl.tensor,
     requests: tl.tensor,
     taps: tl.tensor,
@@ -186,7 +193,7 @@ def commit_windows_kernel(
     # Entries only move towards the front, so going in order reads each before it is replaced.
     for index in tl.static_range(1, WIDTH):
         tap = tl.load(taps + row * WIDTH + index)
-        tapped = _tapped(tap, inputs, input_strides, window_end, has_past, columns, channels)
+        tapped = _tapped(tap, inputs, inputs_strides, window_end, has_past, columns, channels)
         tl.debug_barrier()
         tl.store(window_end + (index - WIDTH) * channels + columns, tapped, columns < channels)
 
@@ -247,22 +254,22 @@ def _replay(
     return state * decay + tl.load(write, value_ids < VALUE_SIZE, 0) * key
 
 
-@triton.jit
+@triton.jit(do_not_specialize=("tree_width",))
 def scan_kernel(
     states: tl.tensor,
     requests: tl.tensor,
     updates: tl.tuple,
     queries: tl.tensor,
-    query_strides: tl.tuple,
+    queries_strides: tl.tuple,
     values: tl.tensor,
-    value_strides: tl.tuple,
+    values_strides: tl.tuple,
     rates: tl.tensor,
-    rate_strides: tl.tuple,
+    rates_strides: tl.tuple,
     outputs: tl.tensor,
     forks: tl.tensor | None,
     depths: tl.tensor | None,
     branches: tl.tensor | None,
-    branch_strides: tl.tuple,
+    tree_width: tl.tensor,
     DELTA_RULE: tl.constexpr,
     HEADS_PER_KEY: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
@@ -276,19 +283,19 @@ def scan_kernel(
     is_value, is_key = value_ids < VALUE_SIZE, key_ids < KEY_SIZE
     is_stored = is_key & (value_ids < tl.where(has_past, VALUE_SIZE, 0))
     state = tl.load(tile, is_stored, 0)
-    for rank in range(num_rows):
-        row = first_row + rank
+    for index in range(num_rows):
+        row = first_row + index
         if forks is not None:  # noqa: SIM102, as only the outer test is made at compile time
             if tl.load(forks + row):
                 # The ancestors' writes may have been stored by other threads.
                 tl.debug_barrier()
                 state = tl.load(tile, is_stored, 0)
                 for depth in range(tl.load(depths + row)):
-                    node = tl.load(branches + row * branch_strides[0] + depth * branch_strides[1])
+                    node = tl.load(branches + row * tree_width + depth)
                     state = _replay(
                         state,
                         updates,
-                        first_row + tl.minimum(node, rank),
+                        first_row + tl.minimum(node, index),
                         value_ids,
                         key_ids,
                         HEADS_PER_KEY,
@@ -297,14 +304,14 @@ def scan_kernel(
                     )
 
         decay, key = _decay_and_key(updates, row, key_ids, HEADS_PER_KEY, KEY_SIZE)
-        query = _at(queries, query_strides, row, head // HEADS_PER_KEY)
-        query = tl.load(query + key_ids * query_strides[2], is_key, 0).to(tl.float32)
-        value = _at(values, value_strides, row, head) + value_ids * value_strides[2]
+        query = _at(queries, queries_strides, row, head // HEADS_PER_KEY)
+        query = tl.load(query + key_ids * queries_strides[2], is_key, 0).to(tl.float32)
+        value = _at(values, values_strides, row, head) + value_ids * values_strides[2]
         write = tl.load(value, is_value, 0).to(tl.float32)
         state *= decay
         if DELTA_RULE:
             write -= tl.sum(state * key, axis=1, keep_dims=True)
-        write *= tl.load(_at(rates, rate_strides, row, head)).to(tl.float32)
+        write *= tl.load(_at(rates, rates_strides, row, head)).to(tl.float32)
         state += write * key
         output = tl.sum(state * query, axis=1, keep_dims=True)
         places = _item(row) * VALUE_SIZE + value_ids

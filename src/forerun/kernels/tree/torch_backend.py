@@ -18,33 +18,34 @@ def top_tokens(logits: Tensor, temperatures: Tensor, count: int) -> tuple[Tensor
 
 def score_children(
     columns: Tensor,
-    chances: Tensor,
+    probabilities: Tensor,
     parent_scores: Tensor,
     target_ids: Tensor | None,
-    grafts: tuple[Tensor, Tensor] | None,
+    ngram_candidates: tuple[Tensor, Tensor] | None,
 ) -> tuple[Tensor, Tensor]:
     tokens = columns if target_ids is None else target_ids[columns]
-    if grafts is not None:
-        copied, share = grafts[0][:, None], grafts[1][:, None]
-        is_copied = tokens == copied
-        chances = (chances * (1 - share)).addcmul_(share, is_copied).clamp_(max=1)
-        gives_way = (share > chances) & ~is_copied.any(1, keepdim=True)
+    if ngram_candidates is not None:
+        candidate, weight = (each[:, None] for each in ngram_candidates)
+        is_candidate = tokens == candidate
+        probabilities = (probabilities * (1 - weight)).addcmul_(weight, is_candidate).clamp_(max=1)
+        gives_way = (weight > probabilities) & ~is_candidate.any(1, keepdim=True)
         gives_way[:, :-1] = False
-        tokens, chances = copied.where(gives_way, tokens), share.where(gives_way, chances)
-    return tokens, chances * parent_scores[:, None]
+        tokens = candidate.where(gives_way, tokens)
+        probabilities = weight.where(gives_way, probabilities)
+    return tokens, probabilities * parent_scores[:, None]
 
 
 def best_nodes(scores: Tensor, count: int) -> Tensor:
     batch, size = scores.shape
     if size < BLOCK * max(32, 2 * count):
-        return _rank(scores, count)
+        return _top_indices(scores, count)
     # Each winner lies in one of the `count` blocks with the best maxima, and maxima are cheap.
     if size % BLOCK:
         scores = F.pad(scores, (0, -size % BLOCK), value=-torch.inf)
-    blocks = _rank(scores.unflatten(1, (-1, BLOCK)).amax(-1), count).sort().values
+    blocks = _top_indices(scores.unflatten(1, (-1, BLOCK)).amax(-1), count).sort().values
     within = torch.arange(BLOCK, device=scores.device)
     finalists = within.add(blocks[..., None], alpha=BLOCK).view(batch, count * BLOCK)
-    return finalists.gather(1, _rank(scores.gather(1, finalists), count))
+    return finalists.gather(1, _top_indices(scores.gather(1, finalists), count))
 
 
 def tree_ancestors(parents: Tensor, max_depth: int) -> Tensor:
@@ -59,10 +60,10 @@ def tree_ancestors(parents: Tensor, max_depth: int) -> Tensor:
     return ancestors
 
 
-def _rank(scores: Tensor, count: int) -> Tensor:
+def _top_indices(scores: Tensor, count: int) -> Tensor:
     if count == 1:
         return scores.argmax(-1, keepdim=True)
-    # topk leaves the order of ties open, so rank by integers that spell (score, -index).
+    # topk leaves the order of ties open, so order by integers that spell (score, -index).
     bits = (scores + 0.0).view(torch.int32)  # adding zero turns -0.0 into 0.0
     ordered = bits ^ (bits >> 31 & 0x7FFFFFFF)
     indices = torch.arange(0, -scores.shape[1], -1, device=scores.device)

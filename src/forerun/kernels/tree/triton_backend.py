@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from forerun.kernels.arguments import strided, unspecialized
+
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 _NO_KEY = tl.constexpr(-(2**63))
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -12,9 +14,9 @@ _LARGEST_ID = tl.constexpr(2**31 - 1)
 
 _BLOCK = tl.constexpr(256)  # tokens that one summary stands for
 _BLOCKS_PER_PROGRAM = tl.constexpr(16)
-_RANKED = tl.constexpr(32)  # candidates that one program ranks
+_PLACED = tl.constexpr(32)  # candidates that one program places
 _RIVALS = tl.constexpr(256)  # and how many others it compares them with at a time
-_HEAT = 1024  # candidates that are ranked against each other, unless `count` asks for more
+_HEAT = 1024  # candidates that are compared with each other, unless `count` asks for more
 _NODES = tl.constexpr(32)
 _CLEARED = tl.constexpr(1024)
 
@@ -26,14 +28,17 @@ def top_tokens(logits: Tensor, temperatures: Tensor, count: int) -> tuple[Tensor
     totals = logits.new_empty(rows, blocks, dtype=torch.float32)
     tokens = logits.new_empty(rows, count, dtype=torch.int64)
     probabilities = logits.new_empty(rows, count, dtype=torch.float32)
-    shared = (logits, logits.stride(), temperatures, temperatures.stride(0), best_keys, totals)
-    summarize_blocks_kernel[rows, triton.cdiv(blocks, _BLOCKS_PER_PROGRAM.value)](
-        *shared, vocab_size, blocks
-    )
+    common = strided(logits=logits, temperatures=temperatures)
+    common.update(best_keys=best_keys, totals=totals, VOCAB_SIZE=vocab_size, BLOCKS=blocks)
+    summarize_blocks_kernel[rows, triton.cdiv(blocks, _BLOCKS_PER_PROGRAM.value)](**common)
     # One warp finds a maximum without a barrier, and the kernel is a chain of maxima.
     padded_blocks = triton.next_power_of_2(blocks)
     top_tokens_kernel[rows,](
-        *(*shared, tokens, probabilities, count, vocab_size, blocks, padded_blocks),
+        **common,
+        tokens=tokens,
+        probabilities=probabilities,
+        count=count,
+        PADDED_BLOCKS=padded_blocks,
         num_warps=1 if padded_blocks <= 1024 else 4,
     )
     return tokens, probabilities
@@ -41,17 +46,23 @@ def top_tokens(logits: Tensor, temperatures: Tensor, count: int) -> tuple[Tensor
 
 def score_children(
     columns: Tensor,
-    chances: Tensor,
+    probabilities: Tensor,
     parent_scores: Tensor,
     target_ids: Tensor | None,
-    grafts: tuple[Tensor, Tensor] | None,
+    ngram_candidates: tuple[Tensor, Tensor] | None,
 ) -> tuple[Tensor, Tensor]:
     rows, width = columns.shape
-    tokens, scores = columns.new_empty(rows, width), chances.new_empty(rows, width)
-    inputs = (columns, chances, parent_scores, target_ids, *(grafts or (None, None)))
+    tokens, scores = columns.new_empty(rows, width), probabilities.new_empty(rows, width)
+    ngram_tokens, ngram_weights = ngram_candidates or (None, None)
     score_children_kernel[rows,](
-        *(None if each is None else each.contiguous() for each in inputs),
-        *(tokens, scores, width, triton.next_power_of_2(width)),
+        **strided(parent_scores=parent_scores, target_ids=target_ids),
+        **strided(ngram_tokens=ngram_tokens, ngram_weights=ngram_weights),
+        columns=columns.contiguous(),
+        probabilities=probabilities.contiguous(),
+        tokens=tokens,
+        scores=scores,
+        WIDTH=width,
+        PADDED_WIDTH=triton.next_power_of_2(width),
         num_warps=1,
     )
     return tokens, scores
@@ -66,16 +77,17 @@ def best_nodes(scores: Tensor, count: int) -> Tensor:
         survivors = size // heat * count + min(size % heat, count)
         best_scores = scores.new_empty(batch, survivors)
         best_indices = scores.new_empty(batch, survivors, dtype=torch.int64)
-        best_nodes_kernel[batch, triton.cdiv(size, _RANKED.value)](
-            scores,
-            *scores.stride(),
-            indices,
-            best_scores,
-            best_indices,
-            size,
-            heat,
-            count,
-            survivors,
+        best_nodes_kernel[batch, triton.cdiv(size, _PLACED.value)](
+            scores=scores,
+            row_stride=scores.stride(0),
+            stride=scores.stride(1),
+            indices=indices,
+            best_scores=best_scores,
+            best_indices=best_indices,
+            size=size,
+            heat=heat,
+            count=count,
+            survivors=survivors,
         )
         if size <= heat:
             return best_indices
@@ -86,17 +98,22 @@ def tree_ancestors(parents: Tensor, max_depth: int) -> Tensor:
     batch, size = parents.shape
     ancestors = parents.new_empty(batch, size, size, dtype=torch.bool)
     tree_ancestors_kernel[batch, triton.cdiv(size, _NODES.value)](
-        parents, *parents.stride(), ancestors.view(torch.uint8), size, min(max_depth, size - 1)
+        parents=parents,
+        row_stride=parents.stride(0),
+        stride=parents.stride(1),
+        ancestors=ancestors.view(torch.uint8),
+        size=size,
+        max_depth=min(max_depth, size - 1),
     )
     return ancestors
 
 
-@triton.jit(do_not_specialize=("temperatures", "temperature_stride"))
+@triton.jit(do_not_specialize=unspecialized("temperatures"))
 def summarize_blocks_kernel(
     logits: tl.tensor,
-    strides: tl.tuple,
+    logits_strides: tl.tuple,
     temperatures: tl.tensor,
-    temperature_stride: tl.tensor,
+    temperatures_strides: tl.tensor,
     best_keys: tl.tensor,
     totals: tl.tensor,
     VOCAB_SIZE: tl.constexpr,
@@ -106,8 +123,8 @@ def summarize_blocks_kernel(
     row = tl.program_id(0).to(tl.int64)
     blocks = tl.program_id(1) * _BLOCKS_PER_PROGRAM + tl.arange(0, _BLOCKS_PER_PROGRAM)
     ids = blocks[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
-    values = _load_logits(logits + row * strides[0], strides[1], ids, VOCAB_SIZE)
-    sharpness = _sharpness(temperatures + row * temperature_stride)
+    values = _load_logits(logits + row * logits_strides[0], logits_strides[1], ids, VOCAB_SIZE)
+    sharpness = _sharpness(temperatures + row * temperatures_strides)
     best = tl.max(values, 1)
     best_ids = tl.min(tl.where(values == best[:, None], ids, _LARGEST_ID), 1)
     weights = _weights(values, best[:, None], sharpness)
@@ -115,12 +132,12 @@ def summarize_blocks_kernel(
     tl.store(totals + row * BLOCKS + blocks, tl.sum(weights, 1), blocks < BLOCKS)
 
 
-@triton.jit(do_not_specialize=("temperatures", "temperature_stride", "count"))
+@triton.jit(do_not_specialize=(*unspecialized("temperatures"), "count"))
 def top_tokens_kernel(
     logits: tl.tensor,
-    strides: tl.tuple,
+    logits_strides: tl.tuple,
     temperatures: tl.tensor,
-    temperature_stride: tl.tensor,
+    temperatures_strides: tl.tensor,
     best_keys: tl.tensor,
     totals: tl.tensor,
     tokens: tl.tensor,
@@ -135,50 +152,65 @@ def top_tokens_kernel(
     blocks = tl.arange(0, PADDED_BLOCKS)
     leaders = tl.load(best_keys + row * BLOCKS + blocks, blocks < BLOCKS, _NO_KEY)
     block_totals = tl.load(totals + row * BLOCKS + blocks, blocks < BLOCKS, 0.0)
-    sharpness = _sharpness(temperatures + row * temperature_stride)
+    sharpness = _sharpness(temperatures + row * temperatures_strides)
     block_bests = tl.where(blocks < BLOCKS, _value(leaders), _LOWEST)
     best = tl.max(block_bests)
     # The best token adds 1, unless no logit is usable.
     total = tl.maximum(tl.sum(block_totals * _weights(block_bests, best, sharpness)), 1.0)
 
-    for rank in range(count):
+    for place in range(count):
         key = tl.max(leaders)
         token = key.to(tl.int32) ^ _LARGEST_ID
-        tl.store(tokens + row * count + rank, token)
-        tl.store(probabilities + row * count + rank, _weights(_value(key), best, sharpness) / total)
+        tl.store(tokens + row * count + place, token)
+        tl.store(
+            probabilities + row * count + place, _weights(_value(key), best, sharpness) / total
+        )
         ids = token // _BLOCK * _BLOCK + tl.arange(0, _BLOCK)
-        keys = _key(_load_logits(logits + row * strides[0], strides[1], ids, VOCAB_SIZE), ids)
+        keys = _key(
+            _load_logits(logits + row * logits_strides[0], logits_strides[1], ids, VOCAB_SIZE), ids
+        )
         runner_up = tl.max(tl.where(keys < key, keys, _NO_KEY))
         leaders = tl.where(blocks == token // _BLOCK, runner_up, leaders)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=unspecialized("parent_scores", "ngram_tokens", "ngram_weights"))
 def score_children_kernel(
     columns: tl.tensor,
-    chances: tl.tensor,
+    probabilities: tl.tensor,
     parent_scores: tl.tensor,
+    parent_scores_strides: tl.tensor,
     target_ids: tl.tensor | None,
-    graft_tokens: tl.tensor | None,
-    graft_shares: tl.tensor | None,
+    target_ids_strides: tl.tensor,
+    ngram_tokens: tl.tensor | None,
+    ngram_tokens_strides: tl.tensor,
+    ngram_weights: tl.tensor | None,
+    ngram_weights_strides: tl.tensor,
     tokens: tl.tensor,
     scores: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
 ) -> None:
     """One program takes one node's children."""
-    node, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_WIDTH)
-    children, inside = node * WIDTH + ranks, ranks < WIDTH
-    token, chance = tl.load(columns + children, inside, 0), tl.load(chances + children, inside, 0.0)
+    node, places = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_WIDTH)
+    children, inside = node * WIDTH + places, places < WIDTH
+    token = tl.load(columns + children, inside, 0)
+    probability = tl.load(probabilities + children, inside, 0.0)
     if target_ids is not None:
-        token = tl.load(target_ids + token)
-    if graft_tokens is not None and graft_shares is not None:
-        copied, share = tl.load(graft_tokens + node), tl.load(graft_shares + node)
-        is_copied = inside & (token == copied)
-        chance = tl.minimum(chance * (1 - share) + tl.where(is_copied, share, 0.0), 1.0)
-        gives_way = (ranks == WIDTH - 1) & (share > chance) & (tl.sum(is_copied.to(tl.int32)) == 0)
-        token, chance = tl.where(gives_way, copied, token), tl.where(gives_way, share, chance)
+        token = tl.load(target_ids + token * target_ids_strides)
+    if ngram_tokens is not None and ngram_weights is not None:
+        candidate = tl.load(ngram_tokens + node * ngram_tokens_strides)
+        weight = tl.load(ngram_weights + node * ngram_weights_strides)
+        is_candidate = inside & (token == candidate)
+        probability = tl.minimum(
+            probability * (1 - weight) + tl.where(is_candidate, weight, 0), 1.0
+        )
+        is_new = tl.sum(is_candidate.to(tl.int32)) == 0
+        gives_way = (places == WIDTH - 1) & (weight > probability) & is_new
+        token = tl.where(gives_way, candidate, token)
+        probability = tl.where(gives_way, weight, probability)
+    parent_score = tl.load(parent_scores + node * parent_scores_strides)
     tl.store(tokens + children, token, inside)
-    tl.store(scores + children, chance * tl.load(parent_scores + node), inside)
+    tl.store(scores + children, probability * parent_score, inside)
 
 
 @triton.jit(do_not_specialize=("scores", "row_stride", "stride", "size", "count", "survivors"))
@@ -194,15 +226,15 @@ def best_nodes_kernel(
     count: tl.tensor,
     survivors: tl.tensor,
 ) -> None:
-    """Ranks a few candidates by counting those of their heat that beat them.
+    """Places a few candidates by counting those of their heat that beat them.
 
     `indices` names the candidates of a later round. Equal scores still lie in order of index there.
     """
-    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * _RANKED
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * _PLACED
     scores += row * row_stride
-    own = first + tl.arange(0, _RANKED)
+    own = first + tl.arange(0, _PLACED)
     own_scores = tl.load(scores + own.to(tl.int64) * stride, own < size, 0.0)
-    beaten = tl.zeros((_RANKED, _RIVALS), tl.int32)
+    beaten = tl.zeros((_PLACED, _RIVALS), tl.int32)
     heat_start = first // heat * heat
     for rival in range(heat_start, tl.minimum(heat_start + heat, size), _RIVALS):
         rivals = rival + tl.arange(0, _RIVALS)[None, :]
@@ -210,9 +242,9 @@ def best_nodes_kernel(
         rival_scores = tl.load(scores + rivals.to(tl.int64) * stride, rivals < size, float("-inf"))
         wins_tie = (rival_scores == own_scores[:, None]) & (rivals < own[:, None])
         beaten += ((rival_scores > own_scores[:, None]) | wins_tie).to(tl.int32)
-    ranks = tl.sum(beaten, 1)
-    survives = (own < size) & (ranks < count)
-    targets = row * survivors + first // heat * count + ranks
+    places = tl.sum(beaten, 1)
+    survives = (own < size) & (places < count)
+    targets = row * survivors + first // heat * count + places
     names = own.to(tl.int64) if indices is None else tl.load(indices + row * size + own, own < size)
     tl.store(best_scores + targets, own_scores, survives)
     tl.store(best_indices + targets, names, survives)
