@@ -22,7 +22,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from benchmarks.gpu_check import RESULTS
 from benchmarks.verify.contenders import attempt
 from benchmarks.verify.timing import time_in_graph
-from forerun.kernels.attention import RESERVED_PAGES, AttentionKind, PagedPlan, paged_attention
+from forerun.kernels.attention import AttentionKind, PagedPlan, paged_attention
 from forerun.kernels.layout import RowLayout, TreeMask
 from forerun.kernels.tree import tree_ancestors
 
@@ -77,15 +77,15 @@ class Inputs:
 
     def ours(self) -> Call:
         batch, cells = self.case.batch, self.case.cells
-        pages = torch.randperm(batch * cells // PAGE_SIZE, device=self.device) + RESERVED_PAGES
-        pool = self.keys.new_zeros(RESERVED_PAGES + len(pages), PAGE_SIZE, KV_HEADS, 2 * HEAD_SIZE)
+        pages = torch.randperm(batch * cells // PAGE_SIZE, device=self.device)
+        pool = self.keys.new_zeros(len(pages), PAGE_SIZE, KV_HEADS, 2 * HEAD_SIZE)
         dense = torch.cat([self.keys, self.values], dim=-1).transpose(1, 2)
         pool[pages] = dense.reshape(-1, *pool.shape[1:])
         queries, kind = self.queries.flatten(0, 1), AttentionKind(HEAD_SIZE**-0.5)
 
         def call() -> Tensor:
             plan = PagedPlan(self.layout, pages.view(batch, -1), PAGE_SIZE, (cells,) * batch)
-            return paged_attention(queries, pool.flatten(0, 1), plan, kind).view_as(self.queries)
+            return paged_attention(queries, pool, plan, kind).view_as(self.queries)
 
         return call
 

@@ -75,7 +75,7 @@ def test_the_drafters_caches_count_at_their_own_size(worker, cell, leave_spare):
     llm = tiny_llm(worker, model, free_gpu_memory_fraction=1)
     assert cells_of(llm) == 640
     assert (
-        sum(pool[32:].nbytes for pool in llm.core.runner.attention.cache._layers.values())
+        sum(pool[16:].nbytes for pool in llm.core.runner.attention.cache._layers.values())
         == 640 * cell
     )
     assert token_ids(llm.generate(prompts, params)) == token_ids(expected)

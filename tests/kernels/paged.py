@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import torch
 
-from forerun.kernels.attention import RESERVED_PAGES, PagedPlan
+from forerun.kernels.attention import PagedPlan
 from forerun.kernels.layout import RowLayout, TreeMask
 
 
@@ -36,9 +36,9 @@ class Request:
             node = self.parents[node]
         return [*range(self.tree_start), *reversed(path)]
 
-    def seen(self, rank, window=None, causal=True):
+    def seen(self, index, window=None, causal=True):
         """The cells that a row attends to."""
-        cell = self.start + rank
+        cell = self.start + index
         cells = self.lineage(cell)[-window:] if window else self.lineage(cell)
         return cells if causal else [*cells, *range(cell + 1, self.tree_start)]
 
@@ -60,9 +60,9 @@ def make_layout(requests, device="cpu", padding=0, slack=0):
     if width := max(len(request.parents) for request in requests):
         ancestors = torch.zeros(width, num_rows, dtype=torch.bool).T
         for request, offset in zip(requests, offsets, strict=False):
-            for rank in range(request.rows):
-                path = request.lineage(request.start + rank)[request.tree_start :]
-                ancestors[offset + rank, [cell - request.tree_start for cell in path]] = True
+            for index in range(request.rows):
+                path = request.lineage(request.start + index)[request.tree_start :]
+                ancestors[offset + index, [cell - request.tree_start for cell in path]] = True
         tree = TreeMask(strided(request.tree_start for request in requests), ancestors.to(device))
     return RowLayout(
         strided(range(len(requests), 0, -1)),
@@ -86,11 +86,8 @@ class Pool:
         generator = torch.Generator().manual_seed(0)
         limit = max(request.end for request in requests) + layout.get("slack", 0)
         shape = (len(requests) + 1, -(-limit // page_size))
-        table = RESERVED_PAGES + torch.randperm(shape[0] * shape[1], generator=generator).view(
-            shape
-        )
+        table = torch.randperm(shape[0] * shape[1], generator=generator).view(shape)
         caches = torch.full((layers, (int(table.max()) + 1) * page_size, *cell_shape), torch.nan)
-        caches[:, : RESERVED_PAGES * page_size] = 0
         self.requests, self.places = requests, []
         for request, pages in zip(requests, table.flip(0).tolist(), strict=False):
             cells = [page * page_size + index for page in pages for index in range(page_size)]
@@ -107,19 +104,21 @@ class Pool:
         rows = torch.randn(heads, self.plan.layout.num_rows, size, generator=generator)
         return rows.to(self.caches).transpose(0, 1)
 
-    def attention(self, queries, kind):
+    def attention(self, queries, kind, value_channels=None):
         """[real rows, heads, Dv] float64."""
         heads, key_size = queries.shape[1:]
         cache, remaining, results = self.caches[0].cpu(), iter(queries.cpu().double()), []
         for request, places in zip(self.requests, self.places, strict=True):
             cells = cache[places].double().repeat_interleave(heads // cache.shape[1], dim=1)
-            for rank in range(request.rows):
-                seen = cells[request.seen(rank, kind.window, kind.causal)]
+            for index in range(request.rows):
+                seen = cells[request.seen(index, kind.window, kind.causal)]
                 scores = (seen[..., :key_size] * next(remaining)).sum(-1) * kind.scale
                 if kind.softcap is not None:
                     scores = kind.softcap * torch.tanh(scores / kind.softcap)
                 if kind.sinks is not None:
                     scores = torch.cat([scores, kind.sinks[None].cpu().double()])
                 weights = scores.softmax(0)[: len(seen), :, None]
-                results.append((weights * seen[..., key_size:]).sum(0))
+                results.append(
+                    (weights * seen[..., value_channels or slice(key_size, None)]).sum(0)
+                )
         return torch.stack(results)

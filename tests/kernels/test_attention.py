@@ -7,7 +7,6 @@ import torch
 
 from forerun.kernels import backend
 from forerun.kernels.attention import AttentionKind, PagedPlan, move_path, paged_attention, store_kv
-from forerun.kernels.attention.plan import DISCARD_CELL
 from forerun.kernels.layout import RowLayout, TreeMask
 from tests.kernels import sm90
 from tests.kernels.launches import capture, check_compiles_once, guarded
@@ -120,12 +119,11 @@ def test_scores_far_from_zero(device):
     torch.testing.assert_close(result, pool.attention(queries, kind), rtol=0, atol=1e-3)
 
 
-def test_triton_needs_no_cell_behind_the_window_and_no_true_cell_limit(device):
+def test_cells_behind_the_window_are_not_read(device):
     pool = Pool([Request(500, 3)], (1, 32), torch.float32, device)
-    if not backend.uses_triton(pool.caches):
-        pytest.skip("PyTorch gathers each request's cells up to its limit")
     pool.caches[:, pool.places[0][: 501 - 300]] = torch.nan
-    pool.plan = replace(pool.plan, cell_limits=(130,))
+    if backend.uses_triton(pool.caches):  # it doesn't need a true limit either
+        pool.plan = replace(pool.plan, cell_limits=(130,))
     check_attention(pool, window=300)
 
 
@@ -142,7 +140,6 @@ def test_store_kv_writes_the_new_rows_and_nothing_else(device, kv_heads, key_siz
     expected[cells] = torch.cat([keys, values], dim=-1)[: len(cells)]
     with guarded():
         store_kv(keys, values, cache, pool.plan)
-    expected[DISCARD_CELL] = cache[DISCARD_CELL]
     torch.testing.assert_close(cache, expected, rtol=0, atol=0, equal_nan=True)
 
 
@@ -159,12 +156,11 @@ def test_move_path_closes_the_gaps_in_every_layer(device, cell_shape):
     pool = Pool(requests, cell_shape, torch.float16, device, layers=3)
     caches, expected = pool.caches, pool.caches.clone()
     for request, places, path in zip(requests, pool.places, paths, strict=True):
-        for rank, row in enumerate(path):
-            expected[:, places[request.start + rank]] = caches[:, places[request.start + row]]
+        for index, row in enumerate(path):
+            expected[:, places[request.start + index]] = caches[:, places[request.start + row]]
     padded = torch.tensor([path + [-1] * (23 - len(path)) for path in paths], device=device)
     with guarded():
         move_path(caches, pool.plan, padded.T.contiguous().T)
-    expected[:, DISCARD_CELL] = caches[:, DISCARD_CELL]
     torch.testing.assert_close(caches, expected, rtol=0, atol=0, equal_nan=True)
 
 
@@ -173,7 +169,7 @@ def test_cells_beyond_two_billion_elements(device):
     rows, kind, path = pool.rows(1, 16), AttentionKind(0.25), torch.tensor([[0, 2]], device=device)
     # On the CPU, the pages of memory that are never touched cost nothing.
     far_caches = pool.caches.new_empty(1, 2**26 + pool.caches.shape[1], 1, 32)
-    far_caches[:, :16], far_caches[:, 2**26 :] = 0, pool.caches
+    far_caches[:, 2**26 :] = pool.caches
     far_plan = replace(pool.plan, page_table=(pool.plan.page_table + 2**22).int(), shared={})
     results = []
     for caches, plan in [(pool.caches, pool.plan), (far_caches, far_plan)]:
@@ -186,16 +182,20 @@ def test_cells_beyond_two_billion_elements(device):
 def test_arguments_that_do_not_fit_are_refused():
     pool = Pool(MIXED, (2, 32), torch.float32, "cpu")
     cache, plan, kind, rows = pool.caches[0], pool.plan, AttentionKind(1.0), pool.rows(2, 16)
-    with pytest.raises(ValueError, match="don't fill the cells"):
+    with pytest.raises(ValueError, match=r"values must have shape \[29, 2, 16\]"):
         store_kv(rows, rows[..., :8], cache, plan)
     with pytest.raises(ValueError, match=r"values must have shape \[29,"):
         store_kv(rows, rows[1:], cache, plan)
-    with pytest.raises(ValueError, match="don't fit a cache"):
+    with pytest.raises(ValueError, match="2 KV heads can't serve 3"):
         paged_attention(pool.rows(3, 16), cache, plan, kind)
-    with pytest.raises(TypeError, match="but the cache is"):
+    with pytest.raises(TypeError, match="queries must be torch"):
         paged_attention(rows.half(), cache, plan, kind)
-    with pytest.raises(ValueError, match="must be contiguous"):
-        paged_attention(rows, cache[::2], plan, kind)
+    with pytest.raises(ValueError, match="leave no values"):
+        paged_attention(rows, cache[..., :16], plan, kind)
+    with pytest.raises(ValueError, match="keys must have shape"):
+        paged_attention(rows, (cache, cache.clone()), plan, kind)
+    with pytest.raises(ValueError, match=r"paged pool must have shape \[any, 16, any, any\]"):
+        paged_attention(rows, cache.unflatten(0, (-1, 16)).transpose(1, 2), plan, kind)
     with pytest.raises(ValueError, match=r"path must have shape \[5,"):
         move_path(pool.caches, plan, torch.zeros(4, 2, dtype=torch.long))
     with pytest.raises(ValueError, match="contiguous rows"):

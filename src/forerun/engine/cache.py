@@ -6,8 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from forerun.engine.pages import PAGE_SIZE, PagePool, pages_for
-from forerun.kernels.attention import PADDING_PAGE, RESERVED_PAGES
+from forerun.engine.pages import PAGE_SIZE, RESERVED_PAGES, PagePool, pages_for
 from forerun.kernels.upload import upload
 from forerun.models.attention import CacheKey
 
@@ -15,7 +14,7 @@ from forerun.models.attention import CacheKey
 class PagedCache:
     """A pool of pages for every layer, target's and drafter's alike, under one page table.
 
-    Until `resize`, it has only the reserved pages, which is enough for dummy runs.
+    Until `resize`, it has only the reserved page, which is enough for dummy runs.
     """
 
     def __init__(
@@ -27,8 +26,8 @@ class PagedCache:
         device: torch.device,
     ) -> None:
         self._dtype, self._device = dtype, device
-        self.page_table = torch.full(
-            (num_slots + 1, pages_for(cells_per_slot)), PADDING_PAGE, device=device
+        self.page_table = torch.zeros(
+            num_slots + 1, pages_for(cells_per_slot), dtype=torch.int32, device=device
         )
         self._listed = [0] * num_slots
 
@@ -68,7 +67,8 @@ class PagedCache:
             return False
         owned, listed = self.pages.owned[slot], self._listed[slot]
         if len(owned) > listed:
-            self.page_table[slot, listed : len(owned)] = upload(owned[listed:], self._device)
+            new_pages = upload(owned[listed:], self._device, torch.int32)
+            self.page_table[slot, listed : len(owned)] = new_pages
             self._listed[slot] = len(owned)
         return True
 

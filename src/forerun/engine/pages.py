@@ -5,9 +5,9 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from forerun.kernels.attention import RESERVED_PAGES
-
 PAGE_SIZE = 16
+# Page 0 belongs to no request. Dummy runs, and the requests that pad a graph's batch, write there.
+RESERVED_PAGES = 1
 
 
 def pages_for(cells: int) -> int:

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from forerun.kernels.arguments import check_tensor
@@ -93,6 +95,30 @@ class RowLayout:
     def cells(self) -> Tensor:
         """[T], each row's cell in its request's cache."""
         return self.starts[self.requests] + self.row_indices
+
+    # What FlashAttention and FlashInfer take, under their names. `PagedPlan` has the rest.
+
+    @cached_property
+    def cu_seqlens_q(self) -> Tensor:
+        """[B + 1] int32, `offsets`."""
+        return self.offsets.int().contiguous()
+
+    @cached_property
+    def seqused_k(self) -> Tensor:
+        """[B] int32, each request's cells, with this pass's rows."""
+        return (self.starts + self.row_counts).int()
+
+    @cached_property
+    def cu_seqlens_k(self) -> Tensor:
+        """[B + 1] int32, the running total of `seqused_k`."""
+        return F.pad(self.seqused_k.cumsum(0, dtype=torch.int32), (1, 0))
+
+    @cached_property
+    def max_seqlen_q(self) -> int:
+        return max(self.row_limits)
+
+    qo_indptr = property(attrgetter("cu_seqlens_q"))
+    cache_seqlens = property(attrgetter("seqused_k"))
 
     @cached_property
     def _rows(self) -> Tensor:

@@ -5,16 +5,10 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from forerun.kernels.layout import RowLayout
-
-# Page 0 belongs to no request. Its first cell stays zero, and is read in place of cells that hold
-# nothing yet: a mask alone would let a NaN through, as 0 * NaN. Its second takes unwanted writes.
-ZERO_CELL = 0
-DISCARD_CELL = 1
-PADDING_PAGE = 1
-RESERVED_PAGES = 2
 
 
 @dataclass(frozen=True)
@@ -45,7 +39,8 @@ class PagedPlan:
     A plan serves one pass, as it keeps what it derives. A CUDA graph must capture its making too.
 
     Attributes:
-        page_table: [slots, max pages], the pool pages that hold each slot's cells, in order.
+        page_table: [slots, max pages] int32 or int64, the pool pages that hold each slot's cells,
+            in order. Entries past a request's cells may hold anything.
         cell_limits: An upper bound on the cells that each request uses, its new rows included.
         shared: What a back end derives once for all the layers of the pass.
     """
@@ -70,7 +65,42 @@ class PagedPlan:
 
     @cached_property
     def row_cells(self) -> Tensor:
-        """[T], the pool cell that stores each row."""
-        layout = self.layout
-        cells = self.pool_cells(layout.slots[layout.requests], layout.cells)
-        return torch.where(layout.is_real, cells, DISCARD_CELL)
+        """[T], the pool cell that stores each row. Padding rows repeat the last real one."""
+        return self.pool_cells(self.layout.slots[self.layout.requests], self.layout.cells)
+
+    # What FlashAttention, FlashInfer and vLLM take, under their names. `RowLayout` has the rest.
+
+    @cached_property
+    def slot_mapping(self) -> Tensor:
+        """[T] int64, `row_cells` with -1 for padding rows."""
+        return self.row_cells.where(self.layout.is_real, -1)
+
+    @cached_property
+    def max_seqlen_k(self) -> int:
+        return max(self.cell_limits)
+
+    @cached_property
+    def block_table(self) -> Tensor:
+        """[B, pages of `max_seqlen_k`] int32, each request's pages."""
+        return self.page_table[self.layout.slots, : self._pages(self.max_seqlen_k)].int()
+
+    @cached_property
+    def paged_kv_indptr(self) -> Tensor:
+        """[B + 1] int32, the running total of the pages that hold each request's cells."""
+        return F.pad(self._pages(self.layout.seqused_k).cumsum(0, dtype=torch.int32), (1, 0))
+
+    @cached_property
+    def paged_kv_indices(self) -> Tensor:
+        """Those pages, int32. The last repeats until there are as many as `cell_limits` allow."""
+        indptr, size = self.paged_kv_indptr, sum(map(self._pages, self.cell_limits))
+        places = torch.arange(size, device=indptr.device).clamp(max=indptr[-1] - 1)
+        requests = torch.searchsorted(indptr[1:], places, right=True)
+        return self.block_table[requests, places - indptr[requests]]
+
+    @cached_property
+    def paged_kv_last_page_len(self) -> Tensor:
+        """[B] int32, the cells in each request's last page, from 1 to `page_size`."""
+        return (self.layout.seqused_k - 1) % self.page_size + 1
+
+    def _pages(self, cells: Any) -> Any:
+        return (cells + self.page_size - 1) // self.page_size

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from forerun.kernels.attention.plan import DISCARD_CELL, ZERO_CELL, AttentionKind, PagedPlan
+from forerun.kernels.attention.plan import AttentionKind, PagedPlan
+from forerun.kernels.attention.pools import Pools
 
 # Requests are gathered in groups of about this many cells, which stay in the CPU's cache.
 GROUP_CELLS = 4096
@@ -23,20 +24,26 @@ class _Group:
     query_heads: Tensor  # [G * KV heads * heads per KV head * Q], into the flattened queries
     cells: Tensor  # [G * L], into the pool
     bias: Tensor  # [G, 1, heads per KV head * Q, L], 0 or -inf
-    gathered: Tensor  # [G * L, KV heads, Dk + Dv], in memory that all groups and layers reuse
+    gathered: list[Tensor]  # [G * L, KV heads, D] of each pool; groups and layers reuse the memory
     keys: Tensor  # [G, KV heads, L, Dk], a view of that
     values: Tensor  # [G, KV heads, L, Dv], likewise
 
 
-def store_kv(keys: Tensor, values: Tensor, cache: Tensor, plan: PagedPlan) -> None:
-    cache.index_copy_(0, plan.row_cells, torch.cat([keys, values], dim=-1))
+def store_kv(keys: Tensor, values: Tensor, pools: Pools, plan: PagedPlan) -> None:
+    if "stored rows" not in plan.shared:
+        # A padding row writes the last real row again, as no cell is spare.
+        plan.shared["stored rows"] = plan.layout.is_real.cumsum(0) - 1
+    halves = [torch.cat([keys, values], dim=-1)] if pools.value_channels.start else [keys, values]
+    for pool, rows in zip(pools.tensors, halves, strict=False):
+        _write(pool, 0, plan.row_cells, rows.index_select(0, plan.shared["stored rows"]))
 
 
-def paged_attention(queries: Tensor, cache: Tensor, plan: PagedPlan, kind: AttentionKind) -> Tensor:
+def paged_attention(queries: Tensor, pools: Pools, plan: PagedPlan, kind: AttentionKind) -> Tensor:
     num_rows, heads, key_size = queries.shape
-    signature = (heads, key_size, cache.shape, kind.window, kind.causal, queries.dtype)
+    sizes = (heads, key_size, pools.value_size, pools.tensors[0].shape[-2:], len(pools.tensors))
+    signature = (sizes, kind.window, kind.causal, queries.dtype)
     if signature not in plan.shared:
-        plan.shared[signature] = _plan_groups(plan, heads, key_size, cache, kind)
+        plan.shared[signature] = _plan_groups(plan, heads, pools, kind)
     groups, sources = plan.shared[signature]
 
     flat_queries = queries.reshape(-1, key_size)
@@ -45,19 +52,36 @@ def paged_attention(queries: Tensor, cache: Tensor, plan: PagedPlan, kind: Atten
         # The heads that share a KV head attend as extra rows, so that KV is read once.
         query = flat_queries.index_select(0, group.query_heads)
         query = query.view(*group.keys.shape[:2], -1, key_size)
-        torch.index_select(cache, 0, group.cells, out=group.gathered)
+        for pool, gathered in zip(pools.tensors, group.gathered, strict=True):
+            _read(pool, 0, group.cells, gathered)
         outputs.append(_attend(query, group.keys, group.values, group.bias, kind).flatten(0, 2))
     joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
     return joined.index_select(0, sources).view(num_rows, heads, -1)
 
 
-def move_path(caches: Tensor, plan: PagedPlan, path: Tensor) -> None:
+def move_path(stacks: list[Tensor], plan: PagedPlan, path: Tensor) -> None:
     slots, starts = plan.layout.slots[:, None], plan.layout.starts[:, None]
-    accepted = path >= 0
-    indices = torch.arange(path.shape[1], device=path.device) * accepted
-    sources = plan.pool_cells(slots, starts + path.clamp(min=0))
-    targets = torch.where(accepted, plan.pool_cells(slots, starts + indices), DISCARD_CELL)
-    caches.index_copy_(1, targets.flatten(), caches.index_select(1, sources.flatten()))
+    # A path's padding moves its first row onto itself.
+    indices = torch.arange(path.shape[1], device=path.device) * (path >= 0)
+    sources = plan.pool_cells(slots, starts + path.clamp(min=0)).flatten()
+    targets = plan.pool_cells(slots, starts + indices).flatten()
+    for stack in stacks:
+        _write(stack, 1, targets, _read(stack, 1, sources))
+
+
+def _read(pool: Tensor, dim: int, cells: Tensor, out: Tensor | None = None) -> Tensor:
+    """`index_select` of the cells that lie along `dim`, or in a paged pool along the next too."""
+    if pool.ndim == dim + 3:
+        return torch.index_select(pool, dim, cells, out=out)
+    rows = pool[..., cells // pool.shape[-3], cells % pool.shape[-3], :, :]
+    return rows if out is None else out.copy_(rows)
+
+
+def _write(pool: Tensor, dim: int, cells: Tensor, rows: Tensor) -> None:
+    if pool.ndim == dim + 3:
+        pool.index_copy_(dim, cells, rows)
+    else:
+        pool[..., cells // pool.shape[-3], cells % pool.shape[-3], :, :] = rows
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, kind: AttentionKind) -> Tensor:
@@ -77,15 +101,15 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, kind: Atten
 
 
 def _plan_groups(
-    plan: PagedPlan, heads: int, key_size: int, cache: Tensor, kind: AttentionKind
+    plan: PagedPlan, heads: int, pools: Pools, kind: AttentionKind
 ) -> tuple[list[_Group], Tensor]:
     """Returns the groups, and [T * heads]: where each row's heads lie in their joined outputs."""
-    layout, (kv_heads, cell_size) = plan.layout, cache.shape[1:]
+    layout, kv_heads = plan.layout, pools.tensors[0].shape[-2]
     device = layout.slots.device
     head_ids = torch.arange(heads, device=device)
     runs = list(_neighbours(plan))
     most_cells = max((members.stop - members.start) * cells for members, _, cells in runs)
-    scratch = cache.new_empty(most_cells, kv_heads, cell_size)
+    scratch = [pool.new_empty(most_cells, *pool.shape[-2:]) for pool in pools.tensors]
     groups, padded_rows = [], []
     for members, num_queries, num_cells in runs:
         size = members.stop - members.start
@@ -93,21 +117,24 @@ def _plan_groups(
         # A request with fewer rows repeats its last one.
         rows = layout.offsets[members, None] + torch.arange(num_queries, device=device)
         rows = torch.minimum(rows, layout.last_rows[members, None])
-        cells = torch.arange(num_cells, device=device)
-        pool_cells = plan.pool_cells(layout.slots[members, None], cells)
-        stored = cells <= layout.cells[rows[:, -1:]]
         visible = layout.visible(rows, num_cells, kind.window, kind.causal)
-        bias = torch.where(visible, 0.0, -torch.inf).to(cache.dtype)
-        gathered = scratch[: size * num_cells]
-        by_head = gathered.view(size, num_cells, kv_heads, cell_size).transpose(1, 2)
+        # A cell that no row sees may hold NaN, which a weight of 0 wouldn't silence, or lie on no
+        # page. The request's last cell is read in its place.
+        cells = torch.arange(num_cells, device=device)
+        cells = cells.where(visible.view(torch.uint8).amax(1).bool(), layout.cells[rows[:, -1:]])
+        bias = torch.where(visible, 0.0, -torch.inf).to(scratch[0].dtype)
+        gathered = [each[: size * num_cells] for each in scratch]
+        keys, values = pools.split(
+            [each.unflatten(0, (size, -1)).transpose(1, 2) for each in gathered]
+        )
         groups.append(
             _Group(
                 query_heads=(rows[:, None] * heads + head_ids[:, None]).flatten(),
-                cells=torch.where(stored, pool_cells, ZERO_CELL).flatten(),
+                cells=plan.pool_cells(layout.slots[members, None], cells).flatten(),
                 bias=torch.cat([bias[:, None]] * (heads // kv_heads), dim=2),
                 gathered=gathered,
-                keys=by_head[..., :key_size],
-                values=by_head[..., key_size:],
+                keys=keys,
+                values=values,
             )
         )
     limits = torch.tensor(padded_rows, device=device)

@@ -1,10 +1,20 @@
 """The Triton back end of the attention kernels. docs/kernels.md describes their design."""
 
+from collections import defaultdict
+from typing import Any
+
 import torch
 import triton
 from torch import Tensor
 
+from forerun.kernels.arguments import strided
 from forerun.kernels.attention.plan import AttentionKind, PagedPlan
+from forerun.kernels.attention.pools import Pools
+from forerun.kernels.attention.triton_backend.addresses import (
+    cell_arguments,
+    paged_strides,
+    row_arguments,
+)
 from forerun.kernels.attention.triton_backend.attend import (
     combine_splits_kernel,
     paged_attention_kernel,
@@ -16,35 +26,38 @@ from forerun.kernels.attention.triton_backend.config import (
     configure,
     count_splits,
 )
-from forerun.kernels.attention.triton_backend.tiles import (
-    cell_arguments,
-    count_tiles,
-    row_arguments,
-    with_strides,
-)
+from forerun.kernels.attention.triton_backend.tiles import count_tiles
 from forerun.kernels.attention.triton_backend.tree_mask import WORD, pack_tree_kernel
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_STORED_ELEMENTS = 2048
-_PACKED_ROWS = 16
-_MOVED_ROWS, _MOVED_ELEMENTS = 8, 1024
+_STORED_ELEMENTS = _MOVED_ELEMENTS = 1024
 
 
-def store_kv(keys: Tensor, values: Tensor, cache: Tensor, plan: PagedPlan) -> None:
-    kv_heads, key_size, value_size = *keys.shape[1:], values.shape[2]
-    width = triton.next_power_of_2(max(key_size, value_size))
-    tile_size = max(1, _STORED_ELEMENTS // width)
-    store_kv_kernel[count_tiles(plan.layout, kv_heads, tile_size),](
-        *row_arguments(plan.layout),
-        *cell_arguments(plan),
-        *(keys, keys.stride(), values, values.stride(), cache),
-        *(kv_heads, key_size, value_size, plan.page_size, tile_size, width),
+def store_kv(keys: Tensor, values: Tensor, pools: Pools, plan: PagedPlan) -> None:
+    num_rows, kv_heads, key_size = keys.shape
+    width = triton.next_power_of_2(max(key_size, pools.value_size))
+    heads = min(triton.next_power_of_2(kv_heads), triton.cdiv(_STORED_ELEMENTS, width))
+    halves = pools.split(pools.tensors)[: 1 if pools.is_latent else 2]
+    store_kv_kernel[num_rows, triton.cdiv(kv_heads, heads)](
+        **row_arguments(plan.layout),
+        **cell_arguments(plan),
+        sources=(keys, values),
+        source_strides=(keys.stride(), values.stride()),
+        pools=halves,
+        pool_strides=tuple(paged_strides(half, plan.page_size) for half in halves),
+        PAGE_SIZE=plan.page_size,
+        KV_HEADS=kv_heads,
+        KEY_SIZE=key_size,
+        VALUE_SIZE=pools.value_size,
+        HEADS=heads,
+        WIDTH=width,
     )
 
 
-def paged_attention(queries: Tensor, cache: Tensor, plan: PagedPlan, kind: AttentionKind) -> Tensor:
+def paged_attention(queries: Tensor, pools: Pools, plan: PagedPlan, kind: AttentionKind) -> Tensor:
     num_rows, heads, key_size = queries.shape
-    kv_heads, value_size = cache.shape[1], cache.shape[2] - key_size
+    keys, values = pools.split(pools.tensors)
+    kv_heads, value_size = values.shape[-2:]
     if queries.dtype not in _DTYPES:
         raise TypeError(f"Triton attention takes one of {_DTYPES}, got {queries.dtype}")
     if max(key_size, value_size) > MAX_HEAD_SIZE:
@@ -53,7 +66,7 @@ def paged_attention(queries: Tensor, cache: Tensor, plan: PagedPlan, kind: Atten
             f"got {key_size} for keys and {value_size} for values"
         )
     layout = plan.layout
-    max_rows, max_cells = max(layout.row_limits), max(plan.cell_limits)
+    max_rows, max_cells = layout.max_seqlen_q, plan.max_seqlen_k
     if kind.window is not None:
         max_cells = min(max_cells, kind.window + max_rows)
     group = heads // kv_heads
@@ -65,14 +78,25 @@ def paged_attention(queries: Tensor, cache: Tensor, plan: PagedPlan, kind: Atten
     shape = (num_rows, heads, splits) if splits > 1 else (1,)
     partials = queries.new_empty((*shape, value_size), dtype=torch.float32)
     log_totals = queries.new_empty(shape, dtype=torch.float32)
-    softcap = None if kind.softcap is None else float(kind.softcap)
     paged_attention_kernel[programs, splits](
-        *row_arguments(plan.layout),
-        *cell_arguments(plan),
-        *_tree_arguments(plan, kind.window),
-        *(queries, queries.stride(), cache, out, partials, log_totals, num_rows),
-        None if kind.sinks is None else kind.sinks.contiguous(),
-        *(float(kind.scale), softcap, kind.window, int(kind.causal), plan.page_size),
+        **row_arguments(layout),
+        **cell_arguments(plan),
+        **_tree_arguments(plan, kind.window),
+        **strided(queries=queries),
+        keys=keys,
+        key_strides=paged_strides(keys, plan.page_size),
+        values=None if pools.is_latent and config.key_main == config.value_width else values,
+        value_strides=paged_strides(values, plan.page_size),
+        out=out,
+        partials=partials,
+        log_totals=log_totals,
+        total_rows=num_rows,
+        sinks=None if kind.sinks is None else kind.sinks.contiguous(),
+        scale=float(kind.scale),
+        softcap=None if kind.softcap is None else float(kind.softcap),
+        window=kind.window,
+        causal=int(kind.causal),
+        PAGE_SIZE=plan.page_size,
         KV_HEADS=kv_heads,
         GROUP=group,
         KEY_SIZE=key_size,
@@ -89,37 +113,66 @@ def paged_attention(queries: Tensor, cache: Tensor, plan: PagedPlan, kind: Atten
     )
     if splits > 1:
         combine_splits_kernel[num_rows, heads](
-            *(partials, log_totals, out, layout.offsets[-1:], splits),
-            *(value_size, config.value_width, MAX_SPLITS),
+            partials=partials,
+            log_totals=log_totals,
+            out=out,
+            num_real_rows=layout.offsets[-1:],
+            splits=splits,
+            VALUE_SIZE=value_size,
+            VALUE_WIDTH=config.value_width,
+            MAX_SPLITS=MAX_SPLITS,
         )
     return out
 
 
-def move_path(caches: Tensor, plan: PagedPlan, path: Tensor) -> None:
-    cell_size = caches.shape[2] * caches.shape[3]
-    width = min(_MOVED_ELEMENTS, triton.next_power_of_2(cell_size))
-    move_path_kernel[len(path), len(caches), triton.cdiv(cell_size, width)](
-        *cell_arguments(plan),
-        *(path, *path.stride(), path.shape[1], caches, caches.stride(0)),
-        *(cell_size, plan.page_size, _MOVED_ROWS, width),
-    )
+def move_path(stacks: list[Tensor], plan: PagedPlan, path: Tensor) -> None:
+    alike = defaultdict(list)
+    for stack in stacks:
+        alike[stack.shape, stack.stride(), stack.dtype].append(stack)
+    for (shape, strides, _), group in alike.items():
+        layers, *_, kv_heads, head_size = shape
+        width = min(_MOVED_ELEMENTS, triton.next_power_of_2(kv_heads * head_size))
+        move_path_kernel[len(path), layers * len(group), triton.cdiv(kv_heads * head_size, width)](
+            **cell_arguments(plan),
+            path=path,
+            path_stride=path.stride(0),
+            index_stride=path.stride(1),
+            path_size=path.shape[1],
+            stacks=tuple(group),
+            layer_stride=strides[0],
+            pool_strides=paged_strides(group[0][0], plan.page_size),
+            PAGE_SIZE=plan.page_size,
+            KV_HEADS=kv_heads,
+            HEAD_SIZE=head_size,
+            WIDTH=width,
+        )
 
 
-def _tree_arguments(plan: PagedPlan, window: int | None) -> tuple[Tensor | int | None, ...]:
+def _tree_arguments(plan: PagedPlan, window: int | None) -> dict[str, Any]:
     """Packs the tree's mask, once for all the layers that have this window."""
     layout, tree = plan.layout, plan.layout.tree
     if tree is None:
-        return None, 0, None, 0
+        return {**strided(tree_starts=None), "packed_tree": None, "num_words": 0}
     key, num_nodes = ("packed tree", window), tree.ancestors.shape[1]
     # The tree may begin anywhere in its first word.
     num_words = -(-(num_nodes + WORD.value - 1) // WORD.value)
     if key not in plan.shared:
         packed = tree.starts.new_empty(layout.num_rows, 1 + num_words, dtype=torch.int64)
-        pack_tree_kernel[count_tiles(layout, 1, _PACKED_ROWS),](
-            *row_arguments(layout),
-            *with_strides(layout.starts, tree.starts),
-            *(tree.ancestors.view(torch.uint8), *tree.ancestors.stride(), num_nodes),
-            *(packed, num_words, window, _PACKED_ROWS),
+        pack_tree_kernel[layout.num_rows,](
+            **row_arguments(layout),
+            **strided(starts=layout.starts, tree_starts=tree.starts),
+            ancestors=tree.ancestors.view(torch.uint8),
+            row_stride=tree.ancestors.stride(0),
+            node_stride=tree.ancestors.stride(1),
+            num_nodes=num_nodes,
+            packed=packed,
+            num_words=num_words,
+            window=window,
+            num_warps=1,
         )
         plan.shared[key] = packed
-    return *with_strides(tree.starts), plan.shared[key], num_words
+    return {
+        **strided(tree_starts=tree.starts),
+        "packed_tree": plan.shared[key],
+        "num_words": num_words,
+    }

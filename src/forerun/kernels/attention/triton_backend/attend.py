@@ -3,14 +3,14 @@
 import triton
 import triton.language as tl
 
-from forerun.kernels.attention.triton_backend.tiles import (
+from forerun.kernels.arguments import unspecialized
+from forerun.kernels.attention.triton_backend.addresses import (
     CELL_NAMES,
     ROW_NAMES,
-    find_tile,
-    pool_cells,
+    pool_offsets,
     request_cells,
-    request_rows,
 )
+from forerun.kernels.attention.triton_backend.tiles import find_tile, request_rows
 from forerun.kernels.attention.triton_backend.tree_mask import tree_allows
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -18,27 +18,30 @@ _HIDDEN = tl.constexpr(float("-inf"))
 # A finite first maximum, so that a block that hides everything gives weights of 0 and not NaN.
 _FLOOR = tl.constexpr(-1e30)
 _NO_TREE = tl.constexpr(2**30)
-_TREE = ("tree_starts", "tree_starts_stride", "num_words")
+_TREE = (*unspecialized("tree_starts"), "num_words")
 
 
 @triton.jit(do_not_specialize=(*ROW_NAMES, *CELL_NAMES, *_TREE, "total_rows", "window", "causal"))
 def paged_attention_kernel(
     offsets: tl.tensor,
-    offsets_stride: tl.tensor,
+    offsets_strides: tl.tensor,
     batch: tl.tensor,
     slots: tl.tensor,
-    slots_stride: tl.tensor,
+    slots_strides: tl.tensor,
     starts: tl.tensor,
-    starts_stride: tl.tensor,
+    starts_strides: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
     tree_starts: tl.tensor | None,
-    tree_starts_stride: tl.tensor,
+    tree_starts_strides: tl.tensor,
     packed_tree: tl.tensor | None,
     num_words: tl.tensor,
     queries: tl.tensor,
-    query_strides: tl.tuple,
-    cache: tl.tensor,
+    queries_strides: tl.tuple,
+    keys: tl.tensor,
+    key_strides: tl.tuple,
+    values: tl.tensor | None,
+    value_strides: tl.tuple,
     out: tl.tensor,
     partials: tl.tensor,
     log_totals: tl.tensor,
@@ -64,6 +67,7 @@ def paged_attention_kernel(
 
     With one split it writes `out`, [T, heads, Dv]. With more it writes `partials`,
     [T, heads, splits, Dv], and `log_totals`, [T, heads, splits], for `combine_splits_kernel`.
+    Without `values`, they are the first KEY_MAIN channels of the keys.
     """
     kv_head, split, splits = tl.program_id(0) % KV_HEADS, tl.program_id(1), tl.num_programs(1)
     num_tiles = tl.num_programs(0) // KV_HEADS
@@ -74,7 +78,7 @@ def paged_attention_kernel(
 
     # The tiles share out the padding rows, which nothing else would write.
     if split == 0:
-        real_items = tl.load(offsets + batch * offsets_stride).to(tl.int32) * GROUP
+        real_items = tl.load(offsets + batch * offsets_strides).to(tl.int32) * GROUP
         for first in range(real_items + tile * 16, total_rows * GROUP, num_tiles * 16):
             padding = first + tl.arange(0, 16)[:, None].to(tl.int64)
             heads_before = (padding // GROUP * KV_HEADS + kv_head) * GROUP + padding % GROUP
@@ -82,30 +86,32 @@ def paged_attention_kernel(
             is_padding = in_value & (padding < total_rows * GROUP)
             tl.store(out + heads_before * VALUE_SIZE + value_dims, zeros, is_padding)
 
-    request, first_item = find_tile(tile, offsets, offsets_stride, batch, GROUP, TILE)
+    request, first_item = find_tile(tile, offsets, offsets_strides, batch, GROUP, TILE)
     if request == batch:
         return
-    first_row, num_rows = request_rows(request, offsets, offsets_stride)
+    first_row, num_rows = request_rows(request, offsets, offsets_strides)
     pages, start = request_cells(
-        request, slots, slots_stride, starts, starts_stride, page_table, table_stride
+        request, slots, slots_strides, starts, starts_strides, page_table, table_stride
     )
     items = first_item + tl.arange(0, TILE)
     # Items past the request's end repeat its last row, and are never stored.
     indices = tl.minimum(items // GROUP, num_rows - 1)
     rows, heads = first_row + indices, (kv_head * GROUP + items % GROUP).to(tl.int64)
-    queries += (rows * query_strides[0] + heads * query_strides[1])[:, None]
+    queries += (rows * queries_strides[0] + heads * queries_strides[1])[:, None]
     main_dims = tl.arange(0, KEY_MAIN)[None, :]
-    query = tl.load(queries + main_dims.to(tl.int64) * query_strides[2], main_dims < KEY_SIZE, 0.0)
+    query = tl.load(
+        queries + main_dims.to(tl.int64) * queries_strides[2], main_dims < KEY_SIZE, 0.0
+    )
     if KEY_TAIL > 0:
         tail_dims = KEY_MAIN + tl.arange(0, KEY_TAIL)[None, :]
         in_tail = tail_dims < KEY_SIZE
-        query_tail = tl.load(queries + tail_dims.to(tl.int64) * query_strides[2], in_tail, 0.0)
+        query_tail = tl.load(queries + tail_dims.to(tl.int64) * queries_strides[2], in_tail, 0.0)
 
     # A row sees the cells from its first to its last, less those that the tree hides.
     last_cells = start + tl.where(causal != 0, indices, num_rows - 1)
     tree_start = _NO_TREE
     if packed_tree is not None:
-        tree_start = tl.load(tree_starts + request * tree_starts_stride).to(tl.int32)
+        tree_start = tl.load(tree_starts + request * tree_starts_strides).to(tl.int32)
         packed_tree += rows * (1 + num_words)
     if window is None:
         first_cells = tl.zeros((TILE,), tl.int32)
@@ -132,12 +138,14 @@ def paged_attention_kernel(
         cells = tl.multiple_of(first, BLOCK) + tl.arange(0, BLOCK)
         # Other cells may hold anything, and a weight of 0 wouldn't silence a NaN.
         is_live = (cells >= begin) & (cells < end)
-        entries = pool_cells(pages, cells, is_live, PAGE_SIZE) * KV_HEADS + kv_head
-        entries, is_live = cache + entries[:, None] * (KEY_SIZE + VALUE_SIZE), is_live[:, None]
-        key = tl.load(entries + main_dims, is_live & (main_dims < KEY_SIZE), 0.0)
+        page = tl.load(pages + cells // PAGE_SIZE, is_live, 0)[:, None]
+        place, is_live = (cells % PAGE_SIZE)[:, None], is_live[:, None]
+        main = pool_offsets(key_strides, page, place, kv_head, main_dims)
+        key = tl.load(keys + main, is_live & (main_dims < KEY_SIZE), 0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if KEY_TAIL > 0:
-            key_tail = tl.load(entries + tail_dims, is_live & in_tail, 0.0)
+            tail = pool_offsets(key_strides, page, place, kv_head, tail_dims)
+            key_tail = tl.load(keys + tail, is_live & in_tail, 0.0)
             scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
         if softcap is None:
             scores *= scale * _LOG2_E
@@ -155,7 +163,11 @@ def paged_attention_kernel(
         new_best = tl.maximum(best, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
         best, total = new_best, total * decay + tl.sum(weights, 1)
-        value = tl.load(entries + KEY_SIZE + value_dims, is_live & in_value, 0.0)
+        if values is None:
+            value = key
+        else:
+            channels = pool_offsets(value_strides, page, place, kv_head, value_dims)
+            value = tl.load(values + channels, is_live & in_value, 0.0)
         weighted = tl.dot(
             weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee"
         )

@@ -7,23 +7,22 @@ block of the attention loop. Word 0 is the one that holds the request's first tr
 import triton
 import triton.language as tl
 
-from forerun.kernels.attention.triton_backend.tiles import ROW_NAMES, find_tile, request_rows
+from forerun.kernels.arguments import unspecialized
+from forerun.kernels.attention.triton_backend.addresses import ROW_NAMES, find_row
 
 WORD = tl.constexpr(64)
-_TREE = ("tree_starts", "tree_starts_stride", "ancestors", "row_stride", "node_stride", "num_nodes")
+_TREE = ("ancestors", "row_stride", "node_stride", "num_nodes", "num_words", "window")
 
 
-@triton.jit(
-    do_not_specialize=(*ROW_NAMES, "starts", "starts_stride", *_TREE, "num_words", "window")
-)
+@triton.jit(do_not_specialize=(*ROW_NAMES, *unspecialized("starts", "tree_starts"), *_TREE))
 def pack_tree_kernel(
     offsets: tl.tensor,
-    offsets_stride: tl.tensor,
+    offsets_strides: tl.tensor,
     batch: tl.tensor,
     starts: tl.tensor,
-    starts_stride: tl.tensor,
+    starts_strides: tl.tensor,
     tree_starts: tl.tensor,
-    tree_starts_stride: tl.tensor,
+    tree_starts_strides: tl.tensor,
     ancestors: tl.tensor,
     row_stride: tl.tensor,
     node_stride: tl.tensor,
@@ -31,28 +30,23 @@ def pack_tree_kernel(
     packed: tl.tensor,
     num_words: tl.tensor,
     window: tl.tensor | None,
-    ROWS: tl.constexpr,
 ) -> None:
     """Fills `packed`, [T, 1 + words] int64: the first cell in each row's window, then its words."""
-    request, first_index = find_tile(tl.program_id(0), offsets, offsets_stride, batch, 1, ROWS)
+    row = tl.program_id(0).to(tl.int64)
+    request, index = find_row(row, offsets, offsets_strides, batch)
     if request == batch:
         return
-    first_row, num_rows = request_rows(request, offsets, offsets_stride)
-    indices = first_index + tl.arange(0, ROWS)
-    is_real, indices = indices < num_rows, tl.minimum(indices, num_rows - 1)
-    tree_start = tl.load(tree_starts + request * tree_starts_stride).to(tl.int32)
-    ancestors += (first_row + indices)[:, None] * row_stride
-    packed += (first_row + indices) * (1 + num_words)
-
-    bits = tl.arange(0, WORD)[None, :]
+    tree_start = tl.load(tree_starts + request * tree_starts_strides).to(tl.int32)
+    ancestors += row * row_stride
+    packed += row * (1 + num_words)
+    bits = tl.arange(0, WORD)
     for word in range(num_words):
         nodes = word * WORD + bits - tree_start % WORD
         visible = _descends(ancestors, node_stride, num_nodes, nodes).to(tl.int64)
-        tl.store(packed + 1 + word, tl.sum(visible << bits.to(tl.int64), 1), is_real)
+        tl.store(packed + 1 + word, tl.sum(visible << bits.to(tl.int64)))
     if window is not None:
-        own_cells = tl.load(starts + request * starts_stride).to(tl.int32) + indices
-        first_cells = _first_cells(own_cells, window, tree_start, ancestors, node_stride, num_nodes)
-        tl.store(packed, first_cells, is_real)
+        cell = tl.load(starts + request * starts_strides).to(tl.int32) + index
+        tl.store(packed, _first_cell(cell, window, tree_start, ancestors, node_stride, num_nodes))
 
 
 @triton.jit
@@ -74,35 +68,32 @@ def tree_allows(
 def _descends(
     ancestors: tl.tensor, node_stride: tl.tensor, num_nodes: tl.tensor, nodes: tl.tensor
 ) -> tl.tensor:
-    """[rows, nodes], whether each row descends from each node. True outside the tree."""
+    """Whether a row descends from each node. True outside the tree."""
     return tl.load(ancestors + nodes * node_stride, (nodes >= 0) & (nodes < num_nodes), 1) != 0
 
 
 @triton.jit
-def _first_cells(
-    own_cells: tl.tensor,
+def _first_cell(
+    own_cell: tl.tensor,
     window: tl.tensor,
     tree_start: tl.tensor,
     ancestors: tl.tensor,
     node_stride: tl.tensor,
     num_nodes: tl.tensor,
 ) -> tl.tensor:
-    """[rows], the cell of the oldest position in each row's window."""
-    own_nodes = own_cells - tree_start
-    depths = tl.zeros_like(own_cells)
-    for first in range(0, tl.max(own_nodes) + 1, WORD):
-        nodes = first + tl.arange(0, WORD)[None, :]
+    """The cell of the oldest position in a row's window."""
+    own_node, depth = own_cell - tree_start, 0
+    for first in range(0, own_node + 1, WORD):
+        nodes = first + tl.arange(0, WORD)
         descends = _descends(ancestors, node_stride, num_nodes, nodes)
-        depths += tl.sum((descends & (nodes <= own_nodes[:, None])).to(tl.int32), 1)
-    oldest = tl.maximum(tl.minimum(own_cells + 1, tree_start) + depths - window, 0)
+        depth += tl.sum((descends & (nodes <= own_node)).to(tl.int32))
+    oldest = tl.maximum(tl.minimum(own_cell + 1, tree_start) + depth - window, 0)
 
     # Below the tree a position is its cell. A window that begins inside it drops some ancestors.
-    dropped = oldest - tree_start
-    seen, nodes_dropped = tl.zeros_like(own_cells), tl.zeros_like(own_cells)
-    for first in range(0, tl.max(tl.where(dropped > 0, own_nodes, 0)), WORD):
-        nodes = first + tl.arange(0, WORD)[None, :]
+    dropped, seen, nodes_dropped = oldest - tree_start, 0, 0
+    for first in range(0, tl.where(dropped > 0, own_node, 0), WORD):
+        nodes = first + tl.arange(0, WORD)
         counts = _descends(ancestors, node_stride, num_nodes, nodes).to(tl.int32)
-        is_dropped = seen[:, None] + tl.cumsum(counts, 1) <= dropped[:, None]
-        nodes_dropped += tl.sum(is_dropped.to(tl.int32), 1)
-        seen += tl.sum(counts, 1)
+        nodes_dropped += tl.sum((seen + tl.cumsum(counts, 0) <= dropped).to(tl.int32))
+        seen += tl.sum(counts)
     return tl.where(dropped > 0, tree_start + nodes_dropped, oldest)
