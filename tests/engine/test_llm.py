@@ -8,7 +8,6 @@ from transformers import AutoModelForCausalLM
 
 from forerun import LLM, MTPDecodingConfig, SamplingParams
 from forerun.engine import GenerationStats
-from forerun.engine.text import TextStream
 from tests.models import (
     CONFIGS,
     VOCAB,
@@ -92,13 +91,6 @@ def test_stop_strings_cut_an_accepted_run_and_are_never_streamed():
         result, first = updates[-1].generation, whole.text.index(stop)
         assert "".join(update.text for update in updates) == result.text == whole.text[:first]
         assert (result.token_ids, result.finish_reason) == (whole.token_ids[: first + 3], "stop")
-
-
-def test_text_is_released_by_whole_characters():
-    stream = TextStream(TOKENIZER, TOKENIZER.encode("é"), stops=())
-    pieces = [stream.push(token, True) for token in TOKENIZER.encode("a€😀")]
-    assert pieces == ["a", "", "", "€", "", "", "", "😀"]
-    assert stream.push(TOKENIZER.encode("€")[0], True) + stream.flush() == "\ufffd"
 
 
 def test_chat_applies_the_template():

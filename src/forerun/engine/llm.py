@@ -6,7 +6,6 @@ from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
 
 import torch
 from transformers import AutoTokenizer
@@ -17,9 +16,11 @@ from forerun.checkpoints.updates import update_weights
 from forerun.config import DecodingConfig, SamplingParams
 from forerun.engine import memory
 from forerun.engine.core import EngineCore
+from forerun.engine.driver import Driver, default_modes
 from forerun.engine.request import Request, TokenMask
 from forerun.engine.results import Generation, StreamUpdate
-from forerun.engine.text import TextStream
+from forerun.engine.streaming import stream_updates
+from forerun.engine.text import TextStream, Vocabulary
 from forerun.workers import SpecWorkerBase
 
 if TYPE_CHECKING:
@@ -32,7 +33,9 @@ DEFAULT_MAX_SEQ_LEN = 32_768
 
 
 class LLM:
-    """Generates with a transformers model, speculatively or plainly. Use it from one thread.
+    """Generates with a transformers model, speculatively or plainly.
+
+    Any number of threads may call it, and their requests share batches.
 
     Args:
         model: A hub id, a folder, or a loaded model, which is left as it is.
@@ -59,6 +62,7 @@ class LLM:
             drafts per step on average, whatever they are.
     """
 
+    @default_modes()
     def __init__(
         self,
         model: ModelSource | Target,
@@ -118,7 +122,8 @@ class LLM:
             forced_acceptance=forced_acceptance,
         )
         self.max_seq_len = self.core.max_seq_len
-        self._requests: WeakValueDictionary[Generation, Request] = WeakValueDictionary()
+        self.driver = Driver(self.core)
+        self._vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer)
 
     def generate(
         self,
@@ -133,16 +138,16 @@ class LLM:
         each_params = params if isinstance(params, Sequence) else [params] * len(each_prompt)
         if len(each_params) != len(each_prompt):
             raise ValueError(f"{len(each_prompt)} prompts, but {len(each_params)} SamplingParams")
-        results: list[Generation] = []
+        requests = [
+            self._request(*one, token_mask) for one in zip(each_prompt, each_params, strict=True)
+        ]
+        results = [request.result for request in requests]
         try:
-            for prompt, prompt_params in zip(each_prompt, each_params, strict=True):
-                results.append(self.submit(prompt, prompt_params, token_mask=token_mask))
-            for result in results:
-                while result.finish_reason is None:
-                    self.step()
+            self.driver.add(requests)
+            # The last is the likeliest to be unfinished.
+            self.driver.run_until(lambda: all(one.finish_reason for one in reversed(results)))
         finally:
-            for result in results:
-                self.abort(result)
+            self.driver.abort(results, wait=False)
         return results
 
     def chat(
@@ -165,19 +170,7 @@ class LLM:
         token_mask: TokenMask | None = None,
     ) -> Iterator[StreamUpdate]:
         """Yields one request's output as it comes. Closing the iterator aborts the request."""
-        result = self.submit(prompt, params, token_mask=token_mask)
-        tokens = characters = 0
-        finished = False
-        try:
-            while not finished:
-                while len(result.token_ids) == tokens and result.finish_reason is None:
-                    self.step()
-                update = StreamUpdate(result.text[characters:], result.token_ids[tokens:], result)
-                tokens, characters = len(result.token_ids), len(result.text)
-                finished = result.finish_reason is not None
-                yield update
-        finally:
-            self.abort(result)
+        return stream_updates(self.driver, [self._request(prompt, params, token_mask)])
 
     def submit(
         self,
@@ -187,6 +180,17 @@ class LLM:
         token_mask: TokenMask | None = None,
     ) -> Generation:
         """Queues a request, and returns its result, which each `step` then adds to."""
+        request = self._request(prompt, params, token_mask)
+        try:
+            self.driver.add([request])
+            return request.result
+        except BaseException:
+            self.driver.abort([request.result], wait=False)
+            raise
+
+    def _request(
+        self, prompt: Prompt, params: SamplingParams | None, token_mask: TokenMask | None
+    ) -> Request:
         params = params or SamplingParams()
         tokens = self._encode(prompt)
         self.core.table.check(tokens, params)
@@ -199,31 +203,26 @@ class LLM:
             token_mask = self._grammars.json_mask(params.json_schema)
             eos_tokens += self._grammars.end_tokens
         room = self.max_seq_len - len(tokens)
-        request = Request(
+        return Request(
             result=Generation(tokens, logprobs=None if params.logprobs is None else []),
             tokens=tokens[:],
             params=self.core.table.seeded(params),
             stop_tokens=frozenset(params.stop_token_ids + eos_tokens),
             max_tokens=min(params.max_tokens or room, room),
             text=None
-            if self.tokenizer is None
-            else TextStream(self.tokenizer, tokens, params.stop),
+            if self._vocabulary is None
+            else TextStream(self._vocabulary, tokens, params.stop),
             token_mask=token_mask,
         )
-        self._requests[request.result] = request
-        self.core.add(request)
-        return request.result
 
     def step(self) -> bool:
         """Runs one step, and returns whether requests remain. If it raises, call it again."""
-        self.core.step()
-        return self.core.has_work
+        self.driver.step()
+        return self.driver.has_work
 
     def abort(self, generation: Generation) -> None:
         """Ends a request, if it hasn't ended. It keeps the tokens that it has."""
-        if generation.finish_reason is None:
-            self._requests[generation].finish("abort")
-            self.core.retire()
+        self.driver.abort([generation], wait=True)
 
     def update_weights(
         self,
@@ -235,8 +234,12 @@ class LLM:
         Call it with nothing after changing a loaded model's weights yourself. Unfinished requests
         keep their tokens, and prefill them again.
         """
-        update_weights(self.target, self.draft_model, target or {}, drafter or {})
-        self.core.restart()
+
+        def update() -> None:
+            update_weights(self.target, self.draft_model, target or {}, drafter or {})
+            self.core.restart()
+
+        self.driver.between_steps(update)
 
     def encode_chat(self, messages: Conversation, **template_options: Any) -> list[int]:
         """The token ids of a conversation under the chat template, up to the model's turn."""

@@ -36,6 +36,8 @@ class Request:
     max_tokens: int
     text: TextStream | None
     token_mask: TokenMask | None = None
+    on_finish: Callable[[], object] = lambda: None
+    _ending: tuple[FinishReason, str | None] | None = None
     slot: int = -1
     cached: int = 0
     decoding: bool = False
@@ -54,22 +56,50 @@ class Request:
         result = self.result
         for index, token in enumerate(tokens):
             self.tokens.append(token)
-            result.token_ids.append(token)
             if result.logprobs is not None:
                 result.logprobs.append(logprobs[index])
-            may_stop = len(result.token_ids) > self.params.min_tokens
-            is_stop_token = may_stop and token in self.stop_tokens
-            if self.text and not is_stop_token:
-                result.text += self.text.push(token, may_stop)
-            if is_stop_token or (self.text and self.text.stopped):
-                self.finish("stop")
-            elif len(result.token_ids) == self.max_tokens:
-                self.finish("length")
-            if result.finish_reason:
+            # From here on the token counts: `recover` mends all else to agree with this list.
+            result.token_ids.append(token)
+            if reason := self._read(token, len(result.token_ids), result.text_pieces):
+                self.finish(reason)
                 return index + 1
         return len(tokens)
 
     def finish(self, reason: FinishReason, error: str | None = None) -> None:
+        self._ending = reason, error
         if self.text:
-            self.result.text += self.text.flush()
-        self.result.finish_reason, self.result.error = reason, error
+            self.result.text_pieces.append(self.text.rest())
+        # Last, as other threads take it to mean that the result is whole.
+        self.result.error, self.result.finish_reason = error, reason
+        self.on_finish()
+
+    def recover(self) -> None:
+        """Completes an `extend` or a `finish` that was interrupted."""
+        result = self.result
+        if result.finish_reason:
+            self.on_finish()
+            return
+        self.tokens[:] = result.prompt_token_ids + result.token_ids
+        if result.logprobs is not None:
+            del result.logprobs[len(result.token_ids) :]
+        if self.text:
+            self.text.reset()
+        pieces, reason = [""], None
+        for count, token in enumerate(result.token_ids, 1):
+            reason = self._read(token, count, pieces)
+        result.text_pieces = pieces
+        if reason:
+            self.finish(reason)
+        elif self._ending:
+            self.finish(*self._ending)
+
+    def _read(self, token: int, count: int, pieces: list[str]) -> FinishReason | None:
+        """Adds the text of the `count`th new token to `pieces`, and says if it ends the request."""
+        may_stop = count > self.params.min_tokens
+        if may_stop and token in self.stop_tokens:
+            return "stop"
+        if self.text:
+            pieces.append(self.text.push(token, may_stop))
+            if self.text.stopped:
+                return "stop"
+        return "length" if count >= self.max_tokens else None

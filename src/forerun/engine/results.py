@@ -72,6 +72,16 @@ class GenerationStats:
         return result
 
 
+class _JoinedText:
+    """A field that joins `text_pieces` when it is read, so that a new token copies no text."""
+
+    def __get__(self, result: "Generation | None", owner: type) -> str:
+        return "" if result is None else "".join(result.text_pieces)
+
+    def __set__(self, result: "Generation", text: str) -> None:
+        result.text_pieces = [text]
+
+
 @dataclass(eq=False)
 class Generation:
     """One request's result. It grows with each step, until `finish_reason` is set.
@@ -85,11 +95,14 @@ class Generation:
 
     prompt_token_ids: list[int]
     token_ids: list[int] = field(default_factory=list)
-    text: str = ""
+    text: _JoinedText = _JoinedText()
     logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
     error: str | None = None
     stats: GenerationStats = field(default_factory=GenerationStats)
+
+    def __post_init__(self) -> None:
+        self.text_pieces: list[str]
 
 
 class StreamUpdate(NamedTuple):
