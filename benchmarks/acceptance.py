@@ -13,6 +13,7 @@ from forerun import (
 )
 from forerun.cli.measure import stats_by_category
 from forerun.distill.calibration import calibration_error, observe
+from forerun.distill.prompts import encode
 
 MAX_TOKENS = 128
 TREE_15, TREE_31, NO_GRAFTS = tree(15, 4, 6), tree(31, 6, 8), {"use_ngram_grafts": False}
@@ -39,7 +40,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="Run the settings whose names begin with this.")
     arguments = parser.parse_args()
     plain, prompts = demo_model.load(arguments.prompts)
-    encoded = [plain.encode_question(prompt.text) for prompt in prompts]
+    encoded = [encode(plain, prompt.question) for prompt in prompts]
     rows = []
     for name, (config, temperatures) in SETTINGS.items():
         if not name.startswith(arguments.only):

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from forerun import LLM
-from forerun.cli.options import Prompt, load_model, read_prompts
+from forerun.cli.options import load_model
+from forerun.cli.prompts import Prompt, read_prompts
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -23,7 +24,7 @@ def tree(nodes: int, width: int, depth: int) -> dict[str, Any]:
 
 def parser(name: str, description: str | None) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(f"python -m benchmarks.{name}", description=description)
-    result.add_argument("prompts", type=Path, help='.jsonl of {"prompt": ..., "category": ...}')
+    result.add_argument("prompts", type=Path, help="A prompt file, as for forerun bench.")
     return result
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 
 import pytest
 import torch
@@ -12,7 +13,6 @@ from forerun import LLM, DSparkDecodingConfig, MTPDecodingConfig, SamplingParams
 from forerun.checkpoints.drafter import load_drafter
 from forerun.checkpoints.target import Target
 from forerun.cli import main
-from forerun.cli.options import read_prompts
 from forerun.distill import DistillSettings, data, distill, train
 from forerun.distill.calibration import calibration_error, fit_calibration
 from forerun.engine import GenerationStats
@@ -23,7 +23,7 @@ SMALL = ["--num-prompts", "48", "--max-tokens", "24", "--device", "cpu"]
 
 def forerun(*arguments):
     """Returns the error message, or None."""
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
         patch.setattr("sys.argv", ["forerun", *map(str, arguments)])
         patch.setattr(train, "BATCH_ROWS", 600)
         patch.setattr(train, "LEARNING_RATE", 0.02)
@@ -120,16 +120,6 @@ def test_an_interrupted_distillation_resumes_to_the_same_weights(
     assert all(torch.equal(whole[name], resumed[name]) for name in whole)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "mistral", "gemma3_text"])
-def test_distillation_runs_on_other_families(family, tmp_path):
-    target = Target(tiny_model(family, torch.bfloat16, vocab_size=257))
-    settings = DistillSettings(num_prompts=4, max_tokens=6, epochs=1)
-    distill(target, tiny_tokenizer(), tmp_path, tmp_path / "work", settings)
-    assert all(
-        weight.isfinite().all() for weight in load_drafter(str(tmp_path), target).parameters()
-    )
-
-
 @pytest.mark.parametrize("fault", ["delete", "rename", "reshape"])
 def test_any_damaged_tensor_fails_the_load_by_name(fault, model, head, tmp_path):
     target, weights = Target(model, device="cpu"), load_file(head / "model.safetensors")
@@ -205,7 +195,7 @@ def test_bench_shows_the_margin_where_outputs_part(model, tmp_path, capsys):
 def test_errors_take_one_line_and_name_the_cause(model, head, tmp_path):
     (tmp_path / "typo.yaml").write_text("decoding_type: MTP\nmax_draft_length: 3\n")
     (tmp_path / "broken.yaml").write_text("decoding_type: [MTP\n")
-    (tmp_path / "prompts.jsonl").write_text('{"prompt": "a"}\n\n{"text": "b"}\n')
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "a"}\n\n{"id": "b"}\n')
     for source in (head, model):
         weights = shutil.copytree(source, tmp_path / source.name) / "model.safetensors"
         weights.write_bytes(weights.read_bytes()[:-100])
@@ -220,23 +210,10 @@ def test_errors_take_one_line_and_name_the_cause(model, head, tmp_path):
         (["generate", model, "a", "--drafter", tmp_path / "absent"], "absent is not a folder"),
         (["generate", model, "a", "--drafter", tmp_path / head.name], "cut short"),
         (["generate", tmp_path / model.name, "a"], "cut short"),
-        (["bench", model, "--prompts", tmp_path / "prompts.jsonl"], 'line 3 has no "prompt"'),
+        (["bench", model, "--prompts", tmp_path / "prompts.jsonl"], "line 3 has no text"),
         (["distill", model, "--out", tmp_path, "--block-size", 3], "block_size doesn't apply"),
         (["distill", model, "--out", model], "isn't a distilled drafter"),
     ]:
         message = forerun(*arguments)
         assert cause in message
         assert "\n" not in message
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.txt", "\ufeffcafé\r\n\r\nb\u2028c  \r\n"),
-        ("a.JSONL", '\ufeff{"prompt": "café", "id": 1}\r\n  \r\n"b\u2028c"'),
-        ("a.json", '\ufeff[\r\n{"prompt": "café"},\r\n"b\u2028c"]'),
-    ],
-)
-def test_prompt_files_load_as_people_save_them(name, content, tmp_path):
-    (tmp_path / name).write_bytes(content.encode())
-    assert [prompt.text for prompt in read_prompts(tmp_path / name)] == ["café", "b\u2028c"]

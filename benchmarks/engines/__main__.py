@@ -22,7 +22,9 @@ from benchmarks.engines.timing import take_turns, top_p_cost
 from benchmarks.machine import describe_machine
 from forerun import LLM, SamplingParams
 from forerun.cli.lineup import PLAIN, configs_to_compare, engine_options
-from forerun.cli.options import load_model, read_prompts
+from forerun.cli.options import load_model
+from forerun.cli.prompts import read_prompts
+from forerun.distill.prompts import encode
 
 CHECKED_PROMPTS, CHECKED_TOKENS = 3, 32
 TOP_P_PROMPTS = 8
@@ -97,7 +99,7 @@ def main() -> None:
     configs = configs_to_compare(target, arguments.drafter)
     options = engine_options(target, tokenizer, questions, max_tokens, batch_size=1)
     ours = {name: LLM(target, config, **options) for name, config in configs.items()}
-    prompts = [ours[PLAIN].encode_question(question.text) for question in questions]
+    prompts = [encode(ours[PLAIN], one.question) for one in questions]
 
     reference = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
     gguf = ROOT / ".peers" / f"{model_name}-bf16.gguf"

@@ -4,14 +4,15 @@ import sys
 
 import torch
 import typer
+from jinja2 import TemplateError
 from pydantic import ValidationError
 from safetensors import SafetensorError
-from transformers.utils import logging
 from yaml import YAMLError
 
 from forerun.cli.bench import bench
 from forerun.cli.distill import distill
 from forerun.cli.generate import generate
+from forerun.cli.terminal import one_line, set_up_output
 
 app = typer.Typer(
     help="Speculative decoding: the same answers, sooner.",
@@ -25,9 +26,7 @@ for command in (generate, bench, distill):
 
 
 def run() -> None:
-    # A model can write characters that a narrow console can't show.
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    logging.disable_progress_bar()
+    set_up_output()
     try:
         app()
     except ValidationError as error:
@@ -38,9 +37,13 @@ def run() -> None:
         _fail(f"{error.title}: {'; '.join(faults)}")
     except SafetensorError as error:
         _fail(f"a safetensors file is damaged or cut short: {error}")
+    except TemplateError as error:
+        _fail(f"the model's chat template failed: {error}")
+    except RecursionError:
+        _fail("a file of the model's or the drafter's is nested too deeply")
     except (ValueError, OSError, ImportError, YAMLError, torch.OutOfMemoryError) as error:
         _fail(str(error))
 
 
 def _fail(message: str) -> None:
-    sys.exit(f"forerun: error: {' '.join(message.split())}")
+    sys.exit(one_line("error", message))

@@ -1,5 +1,6 @@
 """`forerun distill`"""
 
+import shlex
 import shutil
 from pathlib import Path
 from typing import Annotated, Literal
@@ -15,9 +16,10 @@ from forerun.cli.options import (
     Model,
     PromptFile,
     load_model,
-    progress_bars,
-    read_prompts,
+    require_utf8,
 )
+from forerun.cli.prompts import read_prompts
+from forerun.cli.terminal import printable, progress_bars
 
 DEFAULTS = distillation.DistillSettings()
 
@@ -45,6 +47,9 @@ def distill(
         Path | None,
         Option(help="Keep data and checkpoints here. By default they go once the run is done."),
     ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace a finished drafter in the output folder.")
+    ] = False,
     dtype: Dtype = "auto",
     device: Device = None,
 ) -> None:
@@ -60,7 +65,8 @@ def distill(
         batch_size=batch_size,
         seed=seed,
     )
-    texts = [prompt.text for prompt in read_prompts(prompts)] if prompts else []
+    require_utf8(out, work_dir)
+    questions = [prompt.question for prompt in read_prompts(prompts)] if prompts else []
     target, tokenizer = load_model(model, dtype, device)
     work = work_dir or out / "forerun-unfinished"
     with progress_bars() as bars:
@@ -74,8 +80,12 @@ def distill(
             if not bars.console.is_terminal and (stage != "Training" or done % 100 == 0):
                 bars.console.print(f"{stage} {done}/{total} {remark}")
 
-        agreement = distillation.distill(target, tokenizer, out, work, settings, texts, report)
+        agreement = distillation.distill(
+            target, tokenizer, out, work, settings, questions, report, overwrite=overwrite
+        )
     if work_dir is None:
         shutil.rmtree(work)
-    print(f"Wrote {out}. On held-out answers, {agreement:.1%} of its first drafts are right.")
-    print(f"Try: forerun generate {model} 'Your prompt' --drafter {out}")
+    folder = printable(out)
+    print(f"Wrote {folder}. On held-out answers, {agreement:.1%} of its first drafts are right.")
+    command = ["forerun", "generate", model, "Your prompt", "--drafter", str(out)]
+    print(f"Try: {printable(shlex.join(command))}")

@@ -9,7 +9,19 @@ from typer import Argument, Option
 
 from forerun.checkpoints.drafter import default_config
 from forerun.checkpoints.target import Target
-from forerun.cli.options import Device, Dtype, MaxTokens, Model, Temperature, TopP, load_model
+from forerun.cli.options import (
+    Device,
+    Dtype,
+    Imports,
+    MaxTokens,
+    Model,
+    Temperature,
+    TopP,
+    import_modules,
+    load_model,
+    require_utf8,
+)
+from forerun.cli.terminal import printable
 from forerun.config import DecodingConfig, SamplingParams, load_decoding_config
 from forerun.engine import LLM
 
@@ -22,6 +34,7 @@ def generate(
         Option(help="A drafter's folder or hub id. Else the model's MTP layers, else n-grams."),
     ] = None,
     config: Annotated[Path | None, Option(help="A speculative config, YAML or JSON.")] = None,
+    imports: Imports = None,
     plain: Annotated[bool, Option("--plain", help="Don't speculate.")] = False,
     raw: Annotated[bool, Option("--raw", help="Don't apply the chat template.")] = False,
     max_tokens: MaxTokens = 256,
@@ -38,20 +51,25 @@ def generate(
     params = SamplingParams(
         max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed
     )
+    import_modules(imports)
     settings = None if config is None else load_decoding_config(config)
     if prompt is None:
         if sys.stdin.isatty():
             print("Type a prompt, then Ctrl-D:", file=sys.stderr)
-        prompt = sys.stdin.read().strip()
+        prompt = sys.stdin.read().removeprefix("\ufeff").strip()
     if not prompt.strip():
         raise ValueError("the prompt is empty")
+    require_utf8(prompt, name="the prompt")
+    require_utf8(drafter)
 
     target, tokenizer = load_model(model, dtype, device)
     speculation = None if plain else _choose(target, settings, drafter)
     llm = LLM(target, speculation, tokenizer=tokenizer, max_batch_size=1)
+    # In a file a carriage return ends a line; on a terminal it can hide one.
+    keep = "\n\t" if sys.stdout.isatty() else "\n\t\r"
     start = time.perf_counter()
     for update in llm.stream(prompt if raw else llm.encode_question(prompt), params):
-        print(update.text, end="", flush=True)
+        print(printable(update.text, keep), end="", flush=True)
     seconds, result = time.perf_counter() - start, update.generation
     print()
     if result.error:

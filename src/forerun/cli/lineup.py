@@ -5,11 +5,12 @@ from typing import Any
 
 from forerun.checkpoints.drafter import default_config
 from forerun.checkpoints.target import Target
-from forerun.cli.options import Prompt
+from forerun.cli.prompts import Prompt
 from forerun.config import DecodingConfig, NGramDecodingConfig
 
 PLAIN = "plain"
 CHAT_TEMPLATE_ROOM = 512
+TURN_ROOM = 16
 
 NamedConfig = tuple[str, DecodingConfig]
 
@@ -28,8 +29,8 @@ def engine_options(
     target: Target, tokenizer: Any, prompts: Sequence[Prompt], max_tokens: int, batch_size: int
 ) -> dict[str, Any]:
     """Keywords for an `LLM` that is just large enough, as several are alive at once."""
-    longest = max(len(tokenizer.encode(prompt.text)) for prompt in prompts)
-    max_seq_len = min(longest + CHAT_TEMPLATE_ROOM + max_tokens, target.max_positions)
+    longest = max(_most_tokens(tokenizer, prompt) for prompt in prompts)
+    max_seq_len = min(longest + max_tokens, target.max_positions)
     return {
         "tokenizer": tokenizer,
         "max_batch_size": batch_size,
@@ -38,6 +39,12 @@ def engine_options(
         # The warm-up must not make a timed prompt cheaper.
         "prefix_caching": False,
     }
+
+
+def _most_tokens(tokenizer: Any, prompt: Prompt) -> int:
+    turns = 0 if isinstance(prompt.question, str) else len(prompt.question)
+    bare = tokenizer.encode(prompt.text, verbose=False)
+    return len(bare) + CHAT_TEMPLATE_ROOM + turns * TURN_ROOM
 
 
 def _candidates(target: Target, drafters: Sequence[str], usual: bool) -> list[NamedConfig]:

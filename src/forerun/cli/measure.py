@@ -1,14 +1,16 @@
 """Timing several ways of decoding side by side, and comparing what they wrote."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
 from forerun.cli.lineup import PLAIN
-from forerun.cli.options import Prompt
+from forerun.cli.prompts import Prompt
 from forerun.config import SamplingParams
+from forerun.distill.prompts import encode
 from forerun.engine import LLM, Generation, GenerationStats
 
 WARM_UP_TOKENS = 24
@@ -18,7 +20,8 @@ WARM_UP_TOKENS = 24
 class _Run:
     results: list[Generation] = field(default_factory=list)
     first_token_times: list[float] = field(default_factory=list)
-    seconds: float = 0.0
+    seconds: list[float] = field(default_factory=list)
+    """Each request's part of the time. Those that a step serves share it equally."""
 
 
 def measure(
@@ -32,7 +35,7 @@ def measure(
 
     The engines take turns on each batch of prompts, so that a drift in speed touches all alike.
     """
-    encoded = [engines[PLAIN].encode_question(prompt.text) for prompt in prompts]
+    encoded = [encode(engines[PLAIN], prompt.question) for prompt in prompts]
     each_params = [params.model_copy(update={"seed": seed}) for seed in range(len(prompts))]
     runs = {name: _Run() for name in engines}
     warm_up = params.model_copy(update={"max_tokens": WARM_UP_TOKENS})
@@ -57,13 +60,15 @@ def _time_batch(
 ) -> None:
     start = time.perf_counter()
     results = silent = [llm.submit(*request) for request in zip(prompts, params, strict=True)]
-    busy = True
-    while busy:
-        busy = llm.step()
-        now = time.perf_counter() - start
+    seconds, now = [0.0] * len(results), 0.0
+    while unfinished := [i for i, result in enumerate(results) if result.finish_reason is None]:
+        llm.step()
+        before, now = now, time.perf_counter() - start
+        for index in unfinished:
+            seconds[index] += (now - before) / len(unfinished)
         run.first_token_times += [now for result in silent if result.token_ids]
         silent = [result for result in silent if not result.token_ids]
-    run.seconds += now
+    run.seconds += seconds
     run.results += results
     if errors := [result.error for result in results if result.error]:
         raise ValueError(errors[0])
@@ -81,8 +86,14 @@ def stats_by_category(
 def _figures(run: _Run, prompts: Sequence[Prompt]) -> dict[str, Any]:
     by_category = stats_by_category(prompts, run.results)
     per_step = {category: stats.tokens_per_step for category, stats in by_category.items()}
+    tokens: Counter[str] = Counter()
+    seconds = dict.fromkeys(by_category, 0.0)
+    for prompt, result, spent in zip(prompts, run.results, run.seconds, strict=True):
+        tokens[prompt.category] += len(result.token_ids)
+        seconds[prompt.category] += spent
     return {
-        "tokens_per_second": sum(len(result.token_ids) for result in run.results) / run.seconds,
+        "tokens_per_second": tokens.total() / sum(run.seconds),
+        "tokens_per_second_by_category": {name: tokens[name] / seconds[name] for name in seconds},
         "first_token_ms": 1000 * fmean(run.first_token_times),
         "tokens_per_step": fmean(per_step.values()),
         "tokens_per_step_by_category": per_step,

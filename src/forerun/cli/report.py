@@ -8,6 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from forerun.cli.terminal import printable
+
 Row = dict[str, Any]
 SHOWN_POSITIONS = 7
 
@@ -32,6 +34,8 @@ def print_table(rows: Sequence[Row], num_prompts: int) -> None:
         )
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(table)
+    if len(rows[0]["tokens_per_step_by_category"]) > 1:
+        console.print(_category_table(rows))
     for row in rows:
         if row["divergences"]:
             worst = max(row["divergences"], key=lambda divergence: divergence["margin"])
@@ -39,6 +43,22 @@ def print_table(rows: Sequence[Row], num_prompts: int) -> None:
                 f"{row['name']}: the widest logit margin at which it parts from plain decoding is "
                 f"{worst['margin']:.3f} (prompt {worst['prompt'] + 1}, token {worst['token'] + 1})."
             )
+
+
+def _category_table(rows: Sequence[Row]) -> Table:
+    plain, *others = rows
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.add_column("gain (tokens/step)", overflow="fold")
+    for title in (f"{plain['name']}\ntokens/s", *(row["name"] for row in others)):
+        table.add_column(title, justify="right", overflow="fold")
+    for category, baseline in plain["tokens_per_second_by_category"].items():
+        cells = [
+            f"{row['tokens_per_second_by_category'][category] / baseline:.2f}x "
+            f"({row['tokens_per_step_by_category'][category]:.2f})"
+            for row in others
+        ]
+        table.add_row(printable(category), f"{baseline:.1f}", *cells)
+    return table
 
 
 def save_plot(rows: Sequence[Row], title: str, path: Path) -> None:

@@ -62,7 +62,7 @@ class BatchAttention:
     """Stands in for the KV cache, so that one pass trains many drafting steps at once.
 
     A pass over all rows is causal, and becomes the context. Once `anchors` [B, A] is set, a pass
-    has rows for each anchor, which see the context up to it and all its own rows so far.
+    has rows for each anchor, which go on from it: they see the context up to it, and its own rows.
     """
 
     def __init__(self, batch: Batch) -> None:
@@ -80,17 +80,42 @@ class BatchAttention:
         passes = self._stored[cache]
         query = self._heads_first(queries)
         key, value = (torch.cat(parts, dim=2) for parts in zip(*passes, strict=True))
-        mask = None
-        if self.anchors is not None:
-            count, rows_each = self.anchors.shape[1], query.shape[2] // self.anchors.shape[1]
-            owners = torch.arange(count, device=query.device).repeat_interleave(rows_each)
-            context = self._batch.positions[:, None] <= self.anchors[:, owners, None]
-            own = (owners[:, None] == owners).repeat(len(query), 1, len(passes) - 1)
-            mask = torch.cat([context, own], dim=2)[:, None]
-        attended = F.scaled_dot_product_attention(
-            query, key, value, mask, is_causal=mask is None, scale=kind.scale, enable_gqa=True
-        )
+        if kind.sinks is not None:
+            raise ValueError("distillation can't train attention sinks")
+        is_plain = self.anchors is None and kind.window is None and kind.softcap is None
+        mask = None if is_plain else self._visible(query.shape[2], len(passes) - 1, kind)[:, None]
+        if kind.softcap is None:
+            attended = F.scaled_dot_product_attention(
+                query, key, value, mask, is_causal=is_plain, scale=kind.scale, enable_gqa=True
+            )
+        else:
+            assert mask is not None
+            group = query.shape[1] // key.shape[1]
+            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+            scores = (query @ key.mT).float() * kind.scale
+            scores = torch.tanh(scores / kind.softcap) * kind.softcap
+            attended = scores.masked_fill(~mask, -torch.inf).softmax(-1).to(value.dtype) @ value
         return attended.transpose(1, 2).flatten(0, 1)
+
+    def _visible(self, num_rows: int, num_passes: int, kind: AttentionKind) -> Tensor:
+        """[B, rows, keys] bool, for the last of `num_passes` that follow the context's."""
+        context = self._batch.positions[:, None]
+        if self.anchors is None:
+            behind = context.mT - context
+            visible = behind >= 0
+        else:
+            rows_each = num_rows // self.anchors.shape[1]
+            keys = torch.arange(num_passes * num_rows, device=context.device)
+            owners = keys % num_rows // rows_each
+            ahead = 1 + keys // num_rows * rows_each + keys % rows_each
+            anchors = self.anchors[:, owners, None]
+            positions = anchors + ahead[:, None]
+            behind = positions[:, -num_rows:] - torch.cat([context, positions.mT], dim=2)
+            own = (owners[-num_rows:, None] == owners).expand(len(context), -1, -1)
+            visible = torch.cat([context <= anchors[:, -num_rows:], own], dim=2)
+            if kind.causal:
+                visible &= behind >= 0
+        return visible if kind.window is None else visible & (behind < kind.window)
 
     def _heads_first(self, rows: Tensor) -> Tensor:
         return rows.unflatten(0, (len(self._batch.tokens), -1)).transpose(1, 2)

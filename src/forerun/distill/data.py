@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,15 @@ from torch import Tensor
 from forerun.checkpoints.distilled import TargetRecord
 from forerun.checkpoints.target import Target
 from forerun.config import SamplingParams
-from forerun.distill.prompts import write_prompts
+from forerun.distill.prompts import Question, encode, which_fit, write_prompts
+from forerun.distill.storage import staged
 from forerun.engine import LLM
 from forerun.host import FeatureLayer, Phase, WorkerNeeds
 from forerun.workers import PlainWorker
 
 SHARD_PROMPTS = 512
 MAX_PROMPT_TOKENS = 2048
+MIN_ANSWER_TOKENS = 4
 # The engine that writes prompts must leave a GPU's memory to the one that answers them.
 WRITER_CACHE_TOKENS = 65_536
 # Users decode both greedily and by sampling, so the answers take turns.
@@ -85,22 +88,20 @@ def generate_data(
     folder: Path,
     features: tuple[FeatureLayer, ...],
     *,
-    prompts: Sequence[str],
+    prompts: Sequence[Question],
     num_prompts: int,
     max_tokens: int,
     batch_size: int,
     seed: int,
     report: Callable[[int, int], None],
 ) -> list[Example]:
-    """Answers all the prompts, and as many of the model's own as make `num_prompts`.
+    """Answers the prompts that fit, and as many of the model's own as make `num_prompts`.
 
     Shards that are in `folder` already are kept, so an interrupted run goes on where it stopped.
 
     Args:
         report: Called with the number of prompts that are done, and of all.
     """
-    num_prompts = max(num_prompts, len(prompts))
-    recorder = _Recorder(features)
     max_seq_len = min(target.max_positions, MAX_PROMPT_TOKENS + max_tokens)
     llm = LLM(
         target,
@@ -109,14 +110,10 @@ def generate_data(
         max_seq_len=max_seq_len,
         kv_cache_tokens=max(max_seq_len, min(batch_size * max_seq_len, WRITER_CACHE_TOKENS)),
     )
-    lengths = [len(llm.encode_question(text)) for text in prompts]
-    if max(lengths, default=0) >= max_seq_len:
-        raise ValueError(
-            f"prompt {lengths.index(max(lengths)) + 1} has {max(lengths)} tokens; the limit is "
-            f"{max_seq_len - 1}"
-        )
+    limit = min(MAX_PROMPT_TOKENS, max_seq_len - MIN_ANSWER_TOKENS)
+    prompts = list(compress(prompts, which_fit(llm, prompts, limit)))
+    num_prompts = max(num_prompts, len(prompts))
 
-    folder.mkdir(parents=True, exist_ok=True)
     identity = TargetRecord.of(target).model_dump_json()
     num_shards = -(-num_prompts // SHARD_PROMPTS)
     examples: list[Example] = []
@@ -128,30 +125,29 @@ def generate_data(
         path = folder / f"data-{hashlib.sha256(recipe).hexdigest()[:16]}.safetensors"
         if not _has_features(path, features):
             texts = given + write_prompts(llm, seeds[len(given) :])
-            encoded = [llm.encode_question(text) for text in texts]
-            _answer(llm, recorder, encoded, seeds, max_tokens, batch_size)
-            _save_shard(path, recorder.recordings, features)
-            recorder.recordings = []
+            encoded = [encode(llm, text) for text in texts]
+            _save_shard(path, answer(target, features, encoded, seeds, max_tokens, batch_size))
         examples += _load_shard(path, features)
     report(num_prompts, num_prompts)
     return examples
 
 
-def _answer(
-    writer: LLM,
-    recorder: _Recorder,
+def answer(
+    target: Target,
+    features: tuple[FeatureLayer, ...],
     prompts: list[list[int]],
-    seeds: list[int],
+    seeds: Sequence[int],
     max_tokens: int,
     batch_size: int,
-) -> None:
+) -> list[Example]:
+    recorder = _Recorder(features)
     # Room for the longest requests at once: one that was preempted would be recorded twice.
     lengths = sorted(len(prompt) + max_tokens for prompt in prompts)
     llm = LLM(
-        writer.target,
+        target,
         recorder,
         max_batch_size=batch_size,
-        max_seq_len=min(lengths[-1], writer.target.max_positions),
+        max_seq_len=min(lengths[-1], target.max_positions),
         kv_cache_tokens=sum(length + 32 for length in lengths[-batch_size:]),
         cuda_graphs=False,  # a replay wouldn't call the recorder's hook
     )
@@ -162,6 +158,14 @@ def _answer(
     for result in llm.generate(prompts, params):
         if result.error:
             raise ValueError(f"generating the training data failed: {result.error}")
+    return [
+        Example(
+            torch.cat(recording.tokens),
+            recording.prompt_len,
+            dict(zip(features, torch.cat(recording.states).chunk(len(features), 1), strict=True)),
+        )
+        for recording in recorder.recordings
+    ]
 
 
 def _has_features(path: Path, features: tuple[FeatureLayer, ...]) -> bool:
@@ -171,18 +175,16 @@ def _has_features(path: Path, features: tuple[FeatureLayer, ...]) -> bool:
         return {f"states.{feature}" for feature in features} <= set(shard.keys())
 
 
-def _save_shard(
-    path: Path, recordings: list[_Recording], features: tuple[FeatureLayer, ...]
-) -> None:
-    states = torch.cat([rows for recording in recordings for rows in recording.states])
+def _save_shard(path: Path, examples: list[Example]) -> None:
     tensors = {
-        "tokens": torch.cat([rows for recording in recordings for rows in recording.tokens]),
-        "lengths": torch.tensor([sum(map(len, recording.tokens)) for recording in recordings]),
-        "prompt_lens": torch.tensor([recording.prompt_len for recording in recordings]),
+        "tokens": torch.cat([example.tokens for example in examples]),
+        "lengths": torch.tensor([len(example.tokens) for example in examples]),
+        "prompt_lens": torch.tensor([example.prompt_len for example in examples]),
     }
-    for feature, columns in zip(features, states.chunk(len(features), dim=1), strict=True):
-        tensors[f"states.{feature}"] = columns.contiguous()
-    save_atomically(tensors, path)
+    for feature in examples[0].states:
+        tensors[f"states.{feature}"] = torch.cat([example.states[feature] for example in examples])
+    with staged(path.parent) as folder:
+        save_file(tensors, folder / path.name)
 
 
 def _load_shard(path: Path, features: tuple[FeatureLayer, ...]) -> list[Example]:
@@ -195,10 +197,3 @@ def _load_shard(path: Path, features: tuple[FeatureLayer, ...]) -> list[Example]
         Example(tokens[index], prompt_lens[index], {name: states[name][index] for name in features})
         for index in range(len(lengths))
     ]
-
-
-def save_atomically(tensors: dict[str, Tensor], path: Path) -> None:
-    """An interrupted write never leaves a file that looks whole."""
-    partial = path.with_suffix(".partial")
-    save_file(tensors, partial)
-    partial.replace(path)

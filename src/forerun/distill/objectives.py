@@ -1,5 +1,7 @@
 """What each kind of drafter learns: to predict the target's next states and distributions."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,14 +27,17 @@ class Teacher:
     The part is the commonest tokens, the batch's own, and others at random.
 
     Args:
-        head: [draft vocabulary, hidden size], the target's.
-        token_ids, ranks: [draft vocabulary], each row's token, and its rank by frequency.
+        head: The target's weight [draft vocabulary, hidden size], and its bias if it has one.
+        token_ids, frequency_order: [draft vocabulary], each row's token, and how many are commoner.
     """
 
-    def __init__(self, batch: Batch, head: Tensor, token_ids: Tensor, ranks: Tensor) -> None:
-        wanted = (ranks < COMMON_COLUMNS) | torch.isin(token_ids, batch.tokens)
-        priority = wanted + torch.rand(len(head), device=head.device)
-        self._head = head[priority.topk(min(BATCH_COLUMNS, len(head))).indices] / TEMPERATURE
+    def __init__(
+        self, batch: Batch, head: Sequence[Tensor], token_ids: Tensor, frequency_order: Tensor
+    ) -> None:
+        wanted = (frequency_order < COMMON_COLUMNS) | torch.isin(token_ids, batch.tokens)
+        priority = wanted + torch.rand(len(frequency_order), device=frequency_order.device)
+        columns = priority.topk(min(BATCH_COLUMNS, len(frequency_order))).indices
+        self._head = [part[columns] / TEMPERATURE for part in head]
         self._batch = batch
         self.states = batch.states("final")
 
@@ -52,10 +57,10 @@ class Teacher:
         weights = (weights[used] / weights.sum())[:, None]
         with torch.no_grad():
             # The gradient of soft cross-entropy is q - p, which saves several passes.
-            logits, teacher_logits = F.linear(predicted, self._head), F.linear(wanted, self._head)
+            logits, teacher_logits = (F.linear(one, *self._head) for one in (predicted, wanted))
             agrees = torch.zeros_like(used)
             agrees[used] = logits.max(-1).indices == teacher_logits.max(-1).indices
-            gradient = logits.softmax(-1).sub_(teacher_logits.softmax(-1)) @ self._head
+            gradient = logits.softmax(-1).sub_(teacher_logits.softmax(-1)) @ self._head[0]
         wanted = wanted.float()
         scale = wanted.square().mean(-1, keepdim=True).sqrt()
         distance = F.smooth_l1_loss(predicted / scale, wanted / scale, reduction="none")

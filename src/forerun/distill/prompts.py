@@ -1,10 +1,14 @@
 """The prompts to distil on: the user's, and more that the model writes itself."""
 
 import random
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 
 from forerun.config import SamplingParams
 from forerun.engine import LLM
+
+Question = str | Sequence[Mapping[str, str]]
+"""One turn of the user's, or a conversation that ends with one."""
 
 MAX_WRITTEN_TOKENS = 64
 
@@ -22,6 +26,32 @@ OPENINGS = (
     "Finish the code.\n```python\nfrom typing import",
     "Here is a function with a docstring. Fill in its body.\n```python\ndef",
 )
+
+
+def text_of(question: Question) -> str:
+    if isinstance(question, str):
+        return question
+    return "\n\n".join(turn["content"] for turn in question)
+
+
+def encode(llm: LLM, question: Question) -> list[int]:
+    """The token ids under the chat template, or those of the bare text if there is none."""
+    if isinstance(question, str) or llm.tokenizer.chat_template is None:
+        return llm.encode_question(text_of(question))
+    return llm.encode_chat(question)
+
+
+def which_fit(llm: LLM, questions: Sequence[Question], limit: int) -> list[bool]:
+    """Whether each has at most `limit` tokens. A warning counts those that don't."""
+    lengths = [len(encode(llm, question)) for question in questions]
+    if min(lengths, default=0) > limit:
+        raise ValueError(f"the shortest prompt has {min(lengths)} tokens; the limit is {limit}")
+    if skipped := sum(length > limit for length in lengths):
+        warnings.warn(
+            f"skipped {skipped} of {len(lengths)} prompts, which have over {limit} tokens",
+            stacklevel=2,
+        )
+    return [length <= limit for length in lengths]
 
 
 def write_prompts(llm: LLM, seeds: Sequence[int]) -> list[str]:

@@ -4,34 +4,39 @@ import hashlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal, Self
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from forerun.checkpoints.distilled import (
     DRAFT_VOCAB,
-    FORMAT_KEY,
     DSparkRecord,
     MTPRecord,
     Record,
     TargetRecord,
     save_distilled,
 )
-from forerun.checkpoints.drafter import load_drafter
+from forerun.checkpoints.drafter import default_config, load_drafter
 from forerun.checkpoints.target import Target
-from forerun.checkpoints.tensors import WEIGHTS, read_json, stored_tensors
+from forerun.checkpoints.tensors import stored_tensors
+from forerun.config import SamplingParams
 from forerun.distill.batch import Batch
 from forerun.distill.calibration import fit_calibration, observe
-from forerun.distill.data import Example, generate_data
+from forerun.distill.data import MIN_ANSWER_TOKENS, Example, answer, generate_data
 from forerun.distill.objectives import Teacher, dspark_loss, mtp_loss
+from forerun.distill.prompts import Question
+from forerun.distill.storage import check_replaceable, staged
 from forerun.distill.train import agreement_on, train
 from forerun.drafters import DSparkDrafter
+from forerun.engine import LLM
 from forerun.host import FeatureLayer
 from forerun.models.vocabulary import target_vocabulary
 
 HELD_OUT_EVERY = 64
+FINAL_NORMS = ("norm", "final_layer_norm", "final_layernorm", "ln_f")
 
 Report = Callable[[str, int, int, str], None]
 """Takes a stage's name, how much of it is done, out of how much, and a remark."""
@@ -44,13 +49,13 @@ class DistillSettings(BaseModel):
 
     method: Literal["mtp", "dspark"] = "mtp"
     num_prompts: int = Field(default=6144, ge=2)
-    max_tokens: int = Field(default=160, ge=4, le=8192)
+    max_tokens: int = Field(default=160, ge=MIN_ANSWER_TOKENS, le=8192)
     epochs: PositiveInt = 4
     draft_vocab_size: PositiveInt = 16384
     num_nextn_predict_layers: int = Field(default=1, ge=1, le=16)
     block_size: int = Field(default=7, ge=1, le=64)
     batch_size: PositiveInt = 256
-    seed: NonNegativeInt = 0
+    seed: int = Field(default=0, ge=0, lt=2**32)
 
     @model_validator(mode="after")
     def _check_method(self) -> Self:
@@ -66,20 +71,24 @@ def distill(
     out: Path,
     work: Path,
     settings: DistillSettings,
-    prompts: Sequence[str] = (),
+    prompts: Sequence[Question] = (),
     report: Report = lambda *progress: None,
+    *,
+    overwrite: bool = False,
 ) -> float:
     """Writes a drafter for `target` to `out`, and returns its held-out first-draft agreement.
 
     The data and checkpoints go to `work`. The same call resumes from whatever is there.
+    A finished drafter in `out` is replaced only with `overwrite`, once the new one is whole.
     """
-    _check_replaceable(out)
-    features = _feature_layers(settings, target)
+    check_replaceable(out, overwrite)
+    out.mkdir(parents=True, exist_ok=True)
+    _rehearse(target, work, settings)
     examples = generate_data(
         target,
         tokenizer,
         work,
-        features,
+        _feature_layers(settings, target),
         prompts=prompts,
         num_prompts=settings.num_prompts,
         max_tokens=settings.max_tokens,
@@ -87,6 +96,42 @@ def distill(
         seed=settings.seed,
         report=lambda done, total: report("Generating", done, total, ""),
     )
+    return _fit(target, examples, out, work, settings, report, overwrite)
+
+
+def _rehearse(target: Target, work: Path, settings: DistillSettings) -> None:
+    """Does the whole job on a few tokens, so that a model that it can't fit costs no hours."""
+    work.mkdir(parents=True, exist_ok=True)
+    brief = settings.model_copy(update={"epochs": 1, "max_tokens": MIN_ANSWER_TOKENS})
+    prompt = [0, 1]
+    try:
+        with TemporaryDirectory(prefix=".forerun-", dir=work) as name:
+            features = _feature_layers(brief, target)
+            examples = answer(target, features, [prompt] * 2, [0, 1], brief.max_tokens, 2)
+            _fit(target, examples, Path(name), Path(name), brief)
+            config = default_config(target, name).model_copy(update={"adaptive_draft_len": False})
+            llm = LLM(target, config, max_seq_len=16, kv_cache_tokens=16, cuda_graphs=False)
+            llm.generate(prompt, SamplingParams(max_tokens=4, ignore_eos=True))
+    except (OSError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        hint = ". Try --method dspark, whose layers are its own" * (settings.method == "mtp")
+        raise ValueError(
+            f"can't distil {settings.method} for a {target.config.model_type} model: {error}{hint}"
+        ) from error
+
+
+def _fit(
+    target: Target,
+    examples: list[Example],
+    out: Path,
+    work: Path,
+    settings: DistillSettings,
+    report: Report = lambda *progress: None,
+    overwrite: bool = False,
+) -> float:
+    """Trains, calibrates and saves a drafter, and returns its held-out agreement."""
+    features = _feature_layers(settings, target)
     held_out = examples[::HELD_OUT_EVERY]
     training = [example for index, example in enumerate(examples) if index % HELD_OUT_EVERY]
 
@@ -94,42 +139,38 @@ def distill(
     by_frequency = all_tokens.bincount(minlength=target.vocab_size).argsort(
         descending=True, stable=True
     )
-    token_ids, ranks = by_frequency[: settings.draft_vocab_size].to(target.device).sort()
+    token_ids, frequency_order = by_frequency[: settings.draft_vocab_size].to(target.device).sort()
     record = _describe(settings, target, features, len(token_ids), int(by_frequency[-1]))
     drafter = _initialise(record, target, settings.seed)
-    head = target.head.weight[token_ids].bfloat16()
+    head = [part[token_ids].bfloat16() for part in target.head.parameters()]
     objective = partial(dspark_loss if settings.method == "dspark" else mtp_loss, drafter)
 
     def loss_of(batch: Batch) -> tuple[Tensor, Tensor]:
-        return objective(batch, Teacher(batch, head, token_ids, ranks))
+        return objective(batch, Teacher(batch, head, token_ids, frequency_order))
 
-    identity = record.model_dump_json() + settings.model_dump_json() + str(all_tokens.sum())
+    # The batch size is generation's alone, and may be lowered to resume.
+    recipe = settings.model_dump_json(exclude={"batch_size"})
+    identity = record.model_dump_json() + recipe + str(all_tokens.sum())
     train(
         drafter,
         loss_of,
         training,
         epochs=settings.epochs,
         seed=settings.seed,
-        checkpoint=work / f"train-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.safetensors",
+        checkpoint=work / f"train-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.pt",
         report=lambda done, total, rate: report("Training", done, total, f"agreement {rate:.1%}"),
     )
     tensors = stored_tensors(drafter) | {DRAFT_VOCAB: token_ids}
-    save_distilled(out, record, tensors)
-    if settings.method == "dspark":
-        report("Calibrating", 0, 1, "")
-        calibration = _calibrate(out, target, held_out, settings.max_tokens)
-        save_distilled(out, record.model_copy(update=calibration), tensors)
-        report("Calibrating", 1, 1, "")
-    return agreement_on(loss_of, held_out, target.device)
-
-
-def _check_replaceable(out: Path) -> None:
-    has_config = (out / "config.json").exists()
-    if FORMAT_KEY not in read_json(str(out)) if has_config else (out / WEIGHTS).exists():
-        raise ValueError(
-            f"{out} holds a model that isn't a distilled drafter: choose another folder"
-        )
-    out.mkdir(parents=True, exist_ok=True)
+    agreement = agreement_on(loss_of, held_out, target.device)
+    with staged(out) as folder:
+        save_distilled(folder, record, tensors)
+        if settings.method == "dspark":
+            report("Calibrating", 0, 1, "")
+            calibration = _calibrate(folder, target, held_out, settings.max_tokens)
+            save_distilled(folder, record.model_copy(update=calibration), tensors)
+            report("Calibrating", 1, 1, "")
+        check_replaceable(out, overwrite)  # another run may have finished meanwhile
+    return agreement
 
 
 def _feature_layers(settings: DistillSettings, target: Target) -> tuple[FeatureLayer, ...]:
@@ -178,10 +219,14 @@ def _initialise(record: Record, target: Target, seed: int) -> Any:
             if weight.ndim > 1:
                 nn.init.normal_(weight, std=0.02)
     # The output starts at the scale of the target's, which the shared head expects.
-    ones = torch.ones(1, record.target.hidden_size, dtype=target.dtype, device=target.device)
-    for module in drafter.layers if record.method == "mtp" else [drafter]:
-        module.norm.weight.copy_(target.decoder.norm(ones)[0])
-    return drafter
+    if norms := [child for name, child in target.decoder.named_children() if name in FINAL_NORMS]:
+        # Alternate signs pass a LayerNorm's centring, and their negative cancels its bias.
+        signs = torch.tensor([[1, -1]]).repeat(1, record.target.hidden_size // 2)
+        signs = signs.to(target.device, target.dtype)
+        scale = (norms[0](signs) - norms[0](-signs)) * signs / 2
+        for module in drafter.layers if record.method == "mtp" else [drafter]:
+            module.norm.weight.copy_(scale[0])
+    return drafter.eval()  # no dropout, as when it runs
 
 
 def _calibrate(

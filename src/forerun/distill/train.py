@@ -1,15 +1,17 @@
 """The training loop: Muon on the matrices, AdamW on the rest, and checkpoints to resume from."""
 
+import io
 import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from forerun.distill.batch import Batch
-from forerun.distill.data import Example, save_atomically
+from forerun.distill.data import Example
+from forerun.distill.storage import staged
 
 BATCH_ROWS = 2304
 LEARNING_RATE = 3e-3
@@ -48,31 +50,30 @@ def train(
     Args:
         report: Called with the steps that are done, all steps, and the recent agreement.
     """
-    weights = dict(drafter.named_parameters())
-    device = next(iter(weights.values())).device
-    matrices = [
-        weight for weight in weights.values() if weight.ndim == 2 and min(weight.shape) > 16
-    ]
-    others = [weight for weight in weights.values() if all(weight is not m for m in matrices)]
+    weights = list(drafter.parameters())
+    device = weights[0].device
+    matrices = [weight for weight in weights if weight.ndim == 2 and min(weight.shape) > 16]
+    others = [weight for weight in weights if all(weight is not m for m in matrices)]
     optimizers = [
         torch.optim.Muon(matrices, weight_decay=WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=0),
     ]
     schedule = [batch for epoch in range(epochs) for batch in batches_of(examples, seed + epoch)]
-    first_step = _resume(checkpoint, weights, optimizers) if checkpoint.exists() else 0
+    parts = [drafter, *optimizers]
+    first_step = _resume(checkpoint, parts) if checkpoint.exists() else 0
 
     tally = torch.zeros(2)
     for step in range(first_step, len(schedule)):
         rate = min((step + 1) / WARM_UP_STEPS, 1, 1.25 * (1 - step / len(schedule)))
         loss, agreement = _run(loss_of, schedule[step], device, seed + step)
         loss.backward()
-        nn.utils.clip_grad_norm_(weights.values(), 1.0, error_if_nonfinite=True)
+        nn.utils.clip_grad_norm_(weights, 1.0, error_if_nonfinite=True)
         for optimizer in optimizers:
             optimizer.param_groups[0]["lr"] = LEARNING_RATE * rate
             optimizer.step()
             optimizer.zero_grad()
         if (step + 1) % CHECKPOINT_STEPS == 0 or step + 1 == len(schedule):
-            _save(checkpoint, step + 1, weights, optimizers)
+            _save(checkpoint, step + 1, parts)
         tally = 0.98 * tally + agreement.cpu()
         report(step + 1, len(schedule), float(tally[0] / tally[1].clamp(min=1)))
 
@@ -94,28 +95,16 @@ def _run(
         return loss_of(Batch(examples, device))
 
 
-def _save(
-    path: Path, step: int, weights: dict[str, nn.Parameter], optimizers: list[torch.optim.Optimizer]
-) -> None:
-    tensors = {"step": torch.tensor(step)} | {name: w.detach() for name, w in weights.items()}
-    for number, optimizer in enumerate(optimizers):
-        for index, state in optimizer.state_dict()["state"].items():
-            tensors |= {f"{number}/{index}/{key}": value for key, value in state.items()}
-    save_atomically(tensors, path)
+def _save(path: Path, step: int, parts: list[Any]) -> None:
+    # Straight to a file, `torch.save` would hide that the disk is full.
+    content = io.BytesIO()
+    torch.save((step, [part.state_dict() for part in parts]), content)
+    with staged(path.parent) as folder:
+        (folder / path.name).write_bytes(content.getbuffer())
 
 
-@torch.no_grad()
-def _resume(
-    path: Path, weights: dict[str, nn.Parameter], optimizers: list[torch.optim.Optimizer]
-) -> int:
-    tensors = load_file(path)
-    for name, weight in weights.items():
-        weight.copy_(tensors.pop(name))
-    step = int(tensors.pop("step"))
-    states = [optimizer.state_dict() for optimizer in optimizers]
-    for name, value in tensors.items():
-        number, index, key = name.split("/")
-        states[int(number)]["state"].setdefault(int(index), {})[key] = value.clone()
-    for optimizer, state in zip(optimizers, states, strict=True):
-        optimizer.load_state_dict(state)
+def _resume(path: Path, parts: list[Any]) -> int:
+    step, states = torch.load(path, "cpu", weights_only=True)
+    for part, state in zip(parts, states, strict=True):
+        part.load_state_dict(state)
     return step
