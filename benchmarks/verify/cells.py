@@ -23,6 +23,7 @@ SAMPLINGS = {
     "greedy": SamplingParams(temperature=0),
     "temperature": SamplingParams(temperature=0.7),
     "top-p": SamplingParams(temperature=0.7, top_p=0.9),
+    "top-p-heavy": SamplingParams(temperature=1, top_p=0.95),
     "top-k-p": SamplingParams(temperature=0.7, top_k=50, top_p=0.9),
 }
 ZIPF_EXPONENT = 1.2

@@ -251,7 +251,7 @@ def _is_sampled_chain(cell: Cell) -> bool:
     return cell.sampling != "greedy" and not cell.is_tree and cell.method != "block"
 
 
-_SAMPLED = ("temperature", "top-p", "top-k-p")
+_SAMPLED = ("temperature", "top-p", "top-p-heavy", "top-k-p")
 CONTENDERS = (
     Contender(OURS, forerun, lambda cell: True, bonus=1),
     Contender("vllm v2", vllm_rejection, lambda cell: not cell.is_tree, bonus=1),

@@ -100,7 +100,8 @@ def test_block_accepts_more_than_rejection(native_device):
     block, rejection = (
         trials.verify(p, drafts, None, q, m).lengths for m in ("block", "rejection")
     )
-    assert rejection.float().mean() == pytest.approx(sum(0.7**k for k in range(5)), abs=0.08)
+    expected = sum(0.7**k for k in range(5))
+    assert rejection.float().mean().item() == pytest.approx(expected, abs=0.08)
     assert block.float().mean() > rejection.float().mean() + 0.2
 
 

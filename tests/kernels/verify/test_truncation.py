@@ -23,6 +23,8 @@ def make_row(kind):
     match kind:
         case "peaked":
             row[::1500] += torch.linspace(4, 12, 14)
+        case "heavy-tailed":
+            row = 12 - 1.2 * (row.argsort() + 1).log()
         case "one-block":
             row[:200] = row[:200] * 2 + 8
         case "nearly-flat":
@@ -39,7 +41,8 @@ def make_row(kind):
     return row
 
 
-KINDS = ["peaked", "one-block", "nearly-flat", "flat", "signed-zeros", "mostly-masked", "extreme"]
+KINDS = ["peaked", "heavy-tailed", "one-block", "nearly-flat", "flat", "signed-zeros"]
+KINDS += ["mostly-masked", "extreme"]
 OPTIONS = [
     {"top_k": 50},
     {"top_p": 0.9, "temperature": 0.8},
@@ -51,7 +54,7 @@ OPTIONS = [
 @pytest.mark.parametrize(
     ("kind", "dtype"),
     [(kind, torch.bfloat16) for kind in KINDS]
-    + [("nearly-flat", torch.float32), ("one-block", torch.float16)],
+    + [("nearly-flat", torch.float32), ("heavy-tailed", torch.float32), ("one-block", torch.float16)],
     ids=str,
 )
 def test_cut_off_is_exact(device, kind, dtype):

@@ -19,6 +19,8 @@ RESIDENT_PROGRAMS = 384
 SERIAL_ROWS_PER_LEVEL = 128
 """From here on, reading every row takes longer than one program's walk down a path."""
 TYPICAL_LEVELS = 9
+PIVOTS = 4
+"""The bins of the cut-off search's histogram. More make fewer sweeps, each of more work."""
 # Per thread, so that three programs fit on a multiprocessor, or two.
 LEAN_REGISTERS, AMPLE_REGISTERS = 80, 128
 
@@ -38,6 +40,7 @@ class Config(NamedTuple):
     """How many blocks a program streams at once."""
     gather: int
     """How many scattered blocks it reads at once."""
+    pivots: int
     capacity: int
     """How many logits the cut-off search can hold in registers."""
     registers: int
@@ -79,6 +82,7 @@ def configure(
         padded_blocks=max(32, _power_of_two(blocks)),
         tile=min(TILE_BLOCKS, _power_of_two(blocks)),
         gather=min(8 if dense or edited else 16, _power_of_two(blocks)),
+        pivots=PIVOTS,
         capacity=capacity,
         registers=AMPLE_REGISTERS if truncates or dense or edited else LEAN_REGISTERS,
         shortlist_at=shortlist_at,

@@ -22,7 +22,7 @@ from forerun.kernels.verify.triton_backend.rows import (
     read_one,
     summarise,
 )
-from forerun.kernels.verify.triton_backend.truncation import sweep, to_floor, to_key
+from forerun.kernels.verify.triton_backend.truncation import measure, to_floor, to_key
 
 
 @triton.jit
@@ -197,6 +197,6 @@ def _fails_relaxed(
     passes &= tl.sum((tops > logit).to(tl.int32)) < rule.relaxed_topk
     if passes:
         just_above = to_floor(to_key(logit, 0) + 1, 0)
-        better = sweep(target, row, tops, best, just_above, None, config)[1]
+        better = measure(target, row, tops, best, just_above, config)[0]
         passes = better < rule.relaxed_topk
     return ~passes

@@ -1,10 +1,13 @@
 """The exact top-k, top-p and min-p cut-off of a summarised row, with no sort.
 
-The summary bounds the cut-off from below. One sweep of the blocks that reach the bound then
-shortlists the logits above it, and bisection in registers finishes. If too many qualify, as in
-a flat row, further sweeps halve the range until few enough are left, or only ties.
+The summary bounds the cut-off from below. A sweep of the blocks that reach the bound takes a
+cumulative histogram, whose edges are called pivots, and so narrows the range to one bin. When few
+enough logits are left in it, they are shortlisted, and bisection in registers finishes. That takes
+one histogram on a peaked row, and a few on a heavy-tailed or flat one.
 
-Bisection runs over keys: integers in the order of the floats that a row can hold.
+In a sweep each thread keeps to one lane of every block, so threads meet only at its two ends.
+
+The search runs over keys: integers in the order of the floats that a row can hold.
 """
 
 import triton
@@ -49,7 +52,7 @@ def truncate(
     if min_p_cut > cut:
         cut = min_p_cut
         if needs_total:
-            total = sweep(source, row, tops, best, cut, None, config)[2]
+            total = measure(source, row, tops, best, cut, config)[1]
     return cut, total
 
 
@@ -77,27 +80,43 @@ def _top_k_then_top_p(
         goal = tl.where(by_mass, top_p * total, top_k.to(tl.float32))
         # The answer is the highest key in low..high at which the amount reaches the goal.
         low, high = cut, highest
-        count_above, mass_above = 0.0, 0.0
+        count_above, mass_above = 0, 0.0
         found = shortlist_has_all
         if not found:
             # Tokens under this weight can't add up to the mass that top-p drops.
             slight = tl.minimum(tl.log2(tl.maximum(total - goal, 0.0) / source.size), 0.0)
             low = tl.where(by_mass, tl.maximum(low, _key_of_weight(slight, best, row, shift)), low)
-            pivot = _bound_from_summary(row, tops, masses, best, by_mass, goal, low, high, shift)
-            sweeps = 0
-            swept_low = False
-            while ~found & ((low < high) | ~swept_low):
-                floor, ceiling = to_floor(pivot, shift), to_floor(high + 1, shift)
-                shortlisted, count, mass = sweep(source, row, tops, best, floor, ceiling, config)
-                if (tl.where(by_mass, mass, count) >= goal) | (pivot == low):
-                    low, total = pivot, mass
-                    swept_low = True
-                    found = shortlisted <= config.capacity
-                else:
-                    high, count_above, mass_above = pivot - 1, count, mass
+            low = _bound_from_summary(row, tops, masses, best, by_mass, goal, low, high, shift)
+            # Each lane's count of logits from `low` up, and of those above `high`.
+            from_low, above = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
+            count, listed, sweeps = 0, 0, 0
+            while (sweeps == 0) | (~found & (low < high)):
+                listed = _list_blocks(row, tops >= to_floor(low, shift), config)
+                pivots = _pivots(low, high, sweeps, shift, config)
+                lanes, sums = _histogram(source, row, listed, best, to_floor(pivots, shift), config)
+                counts = tl.sum(lanes, 1)
+                reached = (tl.where(by_mass, sums, counts) >= goal) | (pivots == low)
+                # Amounts fall as pivots rise, so the bin's edges hold the least of those that
+                # reach the goal, and the most of those that don't.
+                low = tl.max(tl.where(reached, pivots, low))
+                high = tl.min(tl.where(reached, high, pivots - 1))
+                total = tl.min(tl.where(reached, sums, float("inf")))
+                count = tl.min(tl.where(reached, counts, source.size))
+                from_low = tl.min(tl.where(reached[:, None], lanes, source.size), 0)
+                mass_above = tl.max(tl.where(reached, mass_above, sums))
+                count_above = tl.max(tl.where(reached, count_above, counts))
+                above = tl.max(tl.where(reached[:, None], above[None, :], lanes), 0)
+                found = count - count_above <= config.capacity
                 sweeps += 1
-                pivot = _next_pivot(low, high, sweeps, shift)
-            shortlist_has_all = found & (high == highest)
+            if found:
+                # With all that top-k keeps on the shortlist, top-p needs no sweep of its own.
+                shortlist_has_all = count <= config.capacity
+                ceiling = to_floor(high + 1, shift)
+                if shortlist_has_all:
+                    ceiling, count_above, mass_above = float("inf"), 0, 0.0
+                lengths = from_low - tl.where(shortlist_has_all, 0, above)
+                _shortlist(source, row, listed, to_floor(low, shift), ceiling, lengths, config)
+                shortlisted = count - count_above
         cut = low
         if found:
             entries = tl.arange(0, config.capacity)
@@ -143,13 +162,17 @@ def _bound_from_summary(
 
 
 @triton.jit
-def _next_pivot(
-    low: tl.tensor, high: tl.tensor, sweeps: tl.tensor, shift: tl.constexpr
+def _pivots(
+    low: tl.tensor, high: tl.tensor, sweeps: tl.tensor, shift: tl.constexpr, config: tl.constexpr
 ) -> tl.tensor:
-    # Keys crowd around zero, so halving by value is quicker. Halving by key is sure to end.
-    by_value = to_key(0.5 * to_floor(low, shift) + 0.5 * to_floor(high, shift), shift)
-    pivot = tl.where(sweeps < 12, by_value, (low + high + 1) >> 1)
-    return tl.minimum(tl.maximum(pivot, low + 1), high)
+    """[config.pivots] keys in low..high. The first is `low`, and no other is unless `high` is."""
+    steps = tl.arange(0, config.pivots)
+    # Keys crowd around zero, so dividing by value is quicker. Dividing by key is sure to end.
+    fractions = steps.to(tl.float32) * (1 / config.pivots)
+    values = (1 - fractions) * to_floor(low, shift) + fractions * to_floor(high, shift)
+    by_key = low + (high - low) * steps // config.pivots
+    pivots = tl.where((sweeps < 6) & (steps > 0), to_key(values, shift), by_key)
+    return tl.minimum(tl.maximum(pivots, low + steps), high)
 
 
 @triton.jit
@@ -169,60 +192,90 @@ def _bisect(
 
 
 @triton.jit
-def sweep(
+def measure(
     source: Source,
     row: Row,
     tops: tl.tensor,
     best: tl.tensor,
     floor: tl.tensor,
-    ceiling: tl.tensor,
     config: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Reads the blocks that reach `floor`, and shortlists their logits in `floor:ceiling`.
-
-    Returns:
-        The shortlist's length, which may exceed what it holds, and is 0 if `ceiling` is None.
-        Then the count and the weight of all logits from `floor` up.
-    """
-    reaching = (tops >= floor).to(tl.int32)
-    num_blocks = tl.sum(reaching)
-    block_list = (row.unit + config.block_list_at).to(tl.pointer_type(tl.int32))
-    places = tl.cumsum(reaching, 0) - 1
-    tl.debug_barrier()
-    tl.store(block_list + places, tl.arange(0, config.padded_blocks), reaching != 0)
-    tl.debug_barrier()
-
-    gather: tl.constexpr = config.gather
-    cells = tl.arange(0, gather * BLOCK)
-    # Hiding that lanes are adjacent gives each thread one lane, as the scattered store needs.
-    lanes = tl.max_contiguous(cells % BLOCK, 1)
-    shortlisted = 0
-    counts, masses = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.float32)
-    for start in range(0, num_blocks, gather):
-        listed = start + cells // BLOCK
-        blocks = tl.load(block_list + listed, listed < num_blocks, config.blocks)
-        first = tl.load(block_list + start) * BLOCK
-        end = tl.load(block_list + tl.minimum(start + gather, num_blocks) - 1) * BLOCK + BLOCK
-        logits = read(source, row, blocks * BLOCK + lanes, first, end, config)
-        logits = tl.reshape(logits, gather, BLOCK)
-        kept = logits >= floor
-        counts += tl.sum(kept.to(tl.int32), 0)
-        masses += tl.sum(tl.where(kept, tl.exp2((logits - best) * row.scale), 0.0), 0)
-        if ceiling is not None:
-            shortlisted = _append(row, logits, kept & (logits < ceiling), shortlisted, config)
-    tl.debug_barrier()
-    return shortlisted, tl.sum(counts).to(tl.float32), tl.sum(masses)
+) -> tuple[tl.tensor, tl.tensor]:
+    """The count and the weight of the logits from `floor` up."""
+    listed = _list_blocks(row, tops >= floor, config)
+    lanes, sums = _histogram(source, row, listed, best, tl.zeros([1], tl.float32) + floor, config)
+    return tl.sum(tl.sum(lanes, 1)), tl.sum(sums)
 
 
 @triton.jit
-def _append(
-    row: Row, logits: tl.tensor, chosen: tl.tensor, length: tl.tensor, config: tl.constexpr
+def _list_blocks(row: Row, chosen: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Makes the `chosen` blocks those that sweeps read, and returns their number."""
+    block_list = (row.unit + config.block_list_at).to(tl.pointer_type(tl.int32))
+    places = tl.cumsum(chosen.to(tl.int32), 0) - 1
+    tl.debug_barrier()
+    tl.store(block_list + places, tl.arange(0, config.padded_blocks), chosen)
+    tl.debug_barrier()
+    return tl.sum(chosen.to(tl.int32))
+
+
+@triton.jit
+def _read_listed(
+    source: Source, row: Row, start: tl.tensor, listed: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
-    """Adds the `chosen` logits to the shortlist, in a fixed order so that sums repeat exactly."""
-    per_lane = tl.sum(chosen.to(tl.int32), 0)
-    starts = length + tl.cumsum(per_lane, 0) - per_lane
-    places = starts[None, :] + tl.cumsum(chosen.to(tl.int32), 0) - 1
-    places = tl.reshape(tl.where(chosen, places, config.capacity), places.numel)
+    """[config.gather, BLOCK]: the logits of the listed blocks from `start` on, then -inf."""
+    gather: tl.constexpr = config.gather
+    block_list = (row.unit + config.block_list_at).to(tl.pointer_type(tl.int32))
+    indices = tl.arange(0, gather * BLOCK)
+    # Hiding that lanes are adjacent gives each thread one lane.
+    lanes = tl.max_contiguous(indices % BLOCK, 1)
+    entries = start + indices // BLOCK
+    blocks = tl.load(block_list + entries, entries < listed, config.blocks)
+    first = tl.load(block_list + start) * BLOCK
+    end = tl.load(block_list + tl.minimum(start + gather, listed) - 1) * BLOCK + BLOCK
+    return tl.reshape(read(source, row, blocks * BLOCK + lanes, first, end, config), gather, BLOCK)
+
+
+@triton.jit
+def _histogram(
+    source: Source,
+    row: Row,
+    listed: tl.tensor,
+    best: tl.tensor,
+    floors: tl.tensor,
+    config: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """From each of P `floors` up: each lane's count of logits, [P, BLOCK], and the weight, [P]."""
+    counts = tl.zeros([floors.shape[0], BLOCK], tl.int32)
+    masses = tl.zeros([floors.shape[0], BLOCK], tl.float32)
+    for start in range(0, listed, config.gather):
+        logits = _read_listed(source, row, start, listed, config)
+        weights = tl.exp2((logits - best) * row.scale)
+        kept = logits[None, :, :] >= floors[:, None, None]
+        counts += tl.sum(kept.to(tl.int32), 1)
+        masses += tl.sum(tl.where(kept, weights[None, :, :], 0.0), 1)
+    return counts, tl.sum(masses, 1)
+
+
+@triton.jit
+def _shortlist(
+    source: Source,
+    row: Row,
+    listed: tl.tensor,
+    floor: tl.tensor,
+    ceiling: tl.tensor,
+    lengths: tl.tensor,
+    config: tl.constexpr,
+) -> None:
+    """Writes the logits in `floor:ceiling`, of which each lane has `lengths`, to the shortlist.
+
+    Their order is fixed, so that sums repeat exactly.
+    """
     shortlist = row.unit + config.shortlist_at
-    tl.store(shortlist + places, tl.reshape(logits, logits.numel), places < config.capacity)
-    return length + tl.sum(per_lane)
+    ends = tl.cumsum(lengths, 0) - lengths
+    for start in range(0, listed, config.gather):
+        logits = _read_listed(source, row, start, listed, config)
+        chosen = ((logits >= floor) & (logits < ceiling)).to(tl.int32)
+        places = tl.where(chosen != 0, ends[None, :] + tl.cumsum(chosen, 0) - 1, config.capacity)
+        places = tl.reshape(places, places.numel)
+        tl.store(shortlist + places, tl.reshape(logits, logits.numel), places < config.capacity)
+        ends += tl.sum(chosen, 0)
+    tl.debug_barrier()
