@@ -274,6 +274,18 @@ def test_thinking_begins_within_a_run(device):
     assert (emitted(out), out.thinking.tolist()) == ([[2, 1, 0]], [True])
 
 
+@pytest.mark.parametrize("name", ["serial", "parallel"])
+def test_a_path_may_leap_over_many_nodes(device, set_schedule, name):
+    set_schedule(name)
+    # Only drafts 33 and 69 exist, so the path is rows 0, 34 and 70.
+    drafts, parents, wanted = [-1] * 70, [0] * 70, [0] * 71
+    drafts[33], drafts[69], parents[69] = 5, 6, 34
+    wanted[0], wanted[34], wanted[70] = 5, 6, 7
+    out = run(device, certain([wanted]), [drafts], parents=[parents])
+    assert out.tokens.tolist() == [[5, 6, 7] + [-1] * 68]
+    assert out.path.tolist() == [[0, 34, 70] + [-1] * 68]
+
+
 def test_fills_every_cell_of_the_callers_buffers(device):
     params = sampling_batch(device, temperature=0, logprobs=1)
     buffers = VerifyOutput.empty(1, 3, params)

@@ -88,7 +88,7 @@ def test_programs_may_run_in_any_order(device, monkeypatch, set_schedule, method
 @pytest.mark.parametrize("vocab", [32_000, 49_152, 151_936])
 @pytest.mark.parametrize("dense", [False, True])
 def test_scratch_is_at_most_a_twentieth_of_a_bf16_row(vocab, dense):
-    config = schedule.configure(vocab, 7, sampling=True, truncates=True, dense=dense)
+    config = schedule.configure(vocab, sampling=True, truncates=True, dense=dense)
     assert 4 * config.unit <= 0.05 * 2 * vocab
 
 

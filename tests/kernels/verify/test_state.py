@@ -26,6 +26,19 @@ def test_signature_follows_the_slots_in_use():
     assert batch.signature == (Feature(0), 0)
 
 
+def test_options_that_share_a_kernel_share_a_signature(monkeypatch):
+    monkeypatch.setattr(backend, "uses_triton", lambda tensor: True)
+    batch = SamplingBatch(1)
+    usual = list(batch.usual_signatures())
+    assert batch.signature == (Feature(0), 0)
+    seen = set()
+    for options in ({"temperature": 0}, {}, {"top_k": 5}, {"top_p": 0.9}, {"min_p": 0.1}):
+        batch.set(0, SamplingParams(**options))
+        seen.add(batch.signature)
+    assert seen == set(usual)
+    assert len(usual) == 3
+
+
 def test_updates_keep_every_address():
     batch = SamplingBatch(2)
     batch.reserve(Feature.BIAS)
@@ -59,6 +72,16 @@ def test_kernels_flag_what_they_cannot_serve(device):
     batch.features = Feature.SAMPLING
     out = run(device, certain([[4]] * 4), [[]] * 4, batch, slots=[0, 1, 2, -1])
     assert out.error.tolist() == [False, True, True, True]
+
+
+def test_a_launch_without_a_history_reads_none(device):
+    if not backend.uses_triton(torch.zeros(1, device=device)):
+        pytest.skip("only Triton launches are captured")
+    params = [SamplingParams(logit_bias={1: 200})] * 300 + [SamplingParams(presence_penalty=1)]
+    batch = SamplingBatch.from_params(params, device)
+    batch.features &= ~Feature.PENALTIES
+    out = run(device, certain([[4]] * 2, vocab=600), [[]] * 2, batch, slots=[0, 300])
+    assert (emitted(out), out.error.tolist()) == ([[1], [0]], [False, True])
 
 
 def test_no_seed_means_a_fresh_one():

@@ -54,7 +54,11 @@ OPTIONS = [
 @pytest.mark.parametrize(
     ("kind", "dtype"),
     [(kind, torch.bfloat16) for kind in KINDS]
-    + [("nearly-flat", torch.float32), ("heavy-tailed", torch.float32), ("one-block", torch.float16)],
+    + [
+        ("nearly-flat", torch.float32),
+        ("heavy-tailed", torch.float32),
+        ("one-block", torch.float16),
+    ],
     ids=str,
 )
 def test_cut_off_is_exact(device, kind, dtype):

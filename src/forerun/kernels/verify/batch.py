@@ -3,7 +3,7 @@
 import math
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum, IntFlag
 from typing import NamedTuple, Self
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from forerun.config.sampling import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_STOP_TOKENS, SamplingParams
+from forerun.kernels import backend
 from forerun.kernels.upload import upload
 from forerun.kernels.verify.noise import seed_key
 from forerun.kernels.verify.schedule import ARRIVAL_COUNTERS
@@ -34,6 +35,10 @@ class Feature(IntFlag):
     """`logit_bias` and `min_tokens`."""
     PENALTIES = 32
     LOGPROBS = 64
+
+
+TRUNCATION = Feature.TOP_K | Feature.TOP_P | Feature.MIN_P
+EDITS = Feature.BIAS | Feature.PENALTIES
 
 
 class FloatField(IntEnum):
@@ -83,7 +88,8 @@ class SamplingBatch:
 
     Attributes:
         temperature: [slots] float32; 0 is greedy.
-        features: what the slots in use need, and what is reserved.
+        features: what the slots in use need, and what is reserved. On a GPU, also what the same
+            kernel serves, so that there are few signatures.
         num_logprobs: the most top tokens that any slot asks for.
         floats: [FloatField, slots] float32.
         ints: [IntField, slots] int64.
@@ -152,12 +158,27 @@ class SamplingBatch:
         """Keeps features on though no slot needs them, for a graph that must serve them later."""
         if not 0 <= num_logprobs <= MAX_LOGPROBS:
             raise ValueError(f"num_logprobs must be in 0..{MAX_LOGPROBS}, got {num_logprobs}")
-        if features & (Feature.TOP_K | Feature.TOP_P | Feature.MIN_P):
+        if features & TRUNCATION:
             features |= Feature.SAMPLING
         if num_logprobs:
             features |= Feature.LOGPROBS
         self._reserved = _Needs(features, num_logprobs)
         self._summarise()
+
+    def usual_signatures(self) -> Iterator[tuple[Feature, int]]:
+        """Takes on in turn the signatures of truncated, sampled and greedy requests.
+
+        Run your steps under each at start-up, while no slot is set. Requests that have only a
+        temperature, top-k, top-p or min-p then compile nothing.
+        """
+        reserved = self._reserved
+        try:
+            for features in (TRUNCATION, Feature.SAMPLING, Feature(0)):
+                self.reserve(Feature(reserved.features | features), reserved.num_logprobs)
+                yield self.signature
+        finally:
+            self._reserved = reserved
+            self._summarise()
 
     @property
     def signature(self) -> tuple[Feature, int]:
@@ -185,6 +206,8 @@ class SamplingBatch:
         self.features = Feature(0)
         for needs in live:
             self.features |= needs.features
+        if self.features & (TRUNCATION | EDITS) and backend.uses_triton(self.floats):
+            self.features |= Feature.SAMPLING | TRUNCATION
         self.num_logprobs = max(needs.num_logprobs for needs in live)
         self.max_biased = max(needs.num_biased for needs in live)
         self.max_top_k = max(needs.top_k for needs in live)

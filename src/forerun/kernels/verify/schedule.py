@@ -33,7 +33,6 @@ class Config(NamedTuple):
     tree: bool
     dense: bool
     """Each node has a row of draft logits too."""
-    nodes: int
     blocks: int
     padded_blocks: int
     tile: int
@@ -54,7 +53,6 @@ class Config(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def configure(
     vocab_size: int,
-    num_drafts: int,
     sampling: bool,
     truncates: bool,
     tree: bool = False,
@@ -77,7 +75,6 @@ def configure(
         truncates,
         tree,
         dense,
-        nodes=max(32, _power_of_two(num_drafts + 1)),
         blocks=blocks,
         padded_blocks=max(32, _power_of_two(blocks)),
         tile=min(TILE_BLOCKS, _power_of_two(blocks)),

@@ -4,8 +4,14 @@ import torch
 from torch import Tensor
 
 from forerun.kernels.verify import schedule
-from forerun.kernels.verify.batch import Feature, SamplingBatch
-from forerun.kernels.verify.triton_backend.arguments import Batch, Output, Rule, Source
+from forerun.kernels.verify.batch import EDITS, TRUNCATION, Feature, SamplingBatch
+from forerun.kernels.verify.triton_backend.arguments import (
+    FEATURE_BITS,
+    Batch,
+    Output,
+    Rule,
+    Source,
+)
 from forerun.kernels.verify.triton_backend.block import block_accept_kernel, block_ratios_kernel
 from forerun.kernels.verify.triton_backend.drafts import sample_drafts_kernel
 from forerun.kernels.verify.triton_backend.logprobs import logprobs_kernel
@@ -13,38 +19,35 @@ from forerun.kernels.verify.triton_backend.walk import verify_parallel_kernel, v
 from forerun.kernels.verify.types import DraftVocab, Problem, VerifyOutput
 
 _NO_RULE = Rule()
-_SAMPLING, _BIAS, _PENALTIES = map(int, (Feature.SAMPLING, Feature.BIAS, Feature.PENALTIES))
-_TRUNCATION = int(Feature.TOP_K | Feature.TOP_P | Feature.MIN_P)
+_SAMPLING, _TRUNCATION, _EDITS = int(Feature.SAMPLING), int(TRUNCATION), int(EDITS)
 
 
 def verify(problem: Problem, out: VerifyOutput) -> None:
     """Fills `out`."""
-    # Triton launches on the current device, wherever the tensors are.
-    with torch.cuda.device_of(out.tokens):
-        output = Output(out.tokens, out.lengths, out.path, out.error, out.thinking)
-        _launch_verify(problem, output)
-        if out.logprobs is not None:
-            _launch_logprobs(problem, output, out)
+    output = Output(out.tokens, out.lengths, out.path, out.error, out.thinking)
+    _launch_verify(problem, output)
+    if out.logprobs is not None:
+        _launch_logprobs(problem, output, out)
 
 
 def _launch_verify(problem: Problem, output: Output) -> None:
     features, max_depth = int(problem.params.features), problem.max_depth
     size, width = problem.draft_tokens.shape
     is_tree, is_relaxed = problem.parents is not None, problem.relaxed is not None
-    target, draft = _target_source(problem, features), None
+    # Biases, penalties and a bitmask have one kernel for all sampling options, to compile less.
+    is_edited = bool(features & _EDITS) or problem.bitmask is not None
+    target, draft = _target_source(problem, is_edited), None
     if problem.draft_logits is not None:
         draft = _draft_source(problem.draft_logits, problem.draft_vocab)
-    is_edited = bool(features & (_BIAS | _PENALTIES)) or problem.bitmask is not None
     config = schedule.configure(
         target.size if draft is None else max(target.size, draft.size),
-        width,
-        is_relaxed or bool(features & _SAMPLING),
-        is_relaxed or bool(features & _TRUNCATION),
+        is_relaxed or is_edited or bool(features & _SAMPLING),
+        is_relaxed or is_edited or bool(features & _TRUNCATION),
         is_tree,
         draft is not None,
         is_edited,
     )
-    rule = _rule(problem)
+    rule, signature = _rule(problem), _signature(problem.params)
     shape = (problem.target_logits.shape[0], width, max_depth)
     nodes = (width if is_tree else max_depth) + 1
 
@@ -52,34 +55,36 @@ def _launch_verify(problem: Problem, output: Output) -> None:
         batch = _batch(problem, size * nodes * config.unit)
         splits = schedule.count_splits(size * nodes, config)
         block_ratios_kernel[size * splits, nodes](
-            batch, target, draft, *shape, splits, **_options(config)
+            batch, signature, target, draft, *shape, splits, **_options(config)
         )
         block_accept_kernel[size * splits, max(1, max_depth - 1)](
-            batch, target, draft, rule, output, *shape, splits, **_options(config)
+            batch, signature, target, draft, rule, output, *shape, splits, **_options(config)
         )
     elif schedule.walks_serially(size, nodes, max_depth):
         batch = _batch(problem, size * config.unit)
         config = config._replace(registers=schedule.AMPLE_REGISTERS)
-        verify_serial_kernel[size,](batch, target, draft, rule, output, *shape, **_options(config))
+        verify_serial_kernel[size,](
+            batch, signature, target, draft, rule, output, *shape, **_options(config)
+        )
     else:
         batch = _batch(problem, size * nodes * config.unit)
         splits = schedule.count_splits(size * nodes, config)
         skips = int(not is_tree and schedule.skips_rows(size * nodes * splits))
         verify_parallel_kernel[size * splits, nodes](
-            batch, target, draft, rule, output, *shape, splits, skips, **_options(config)
+            batch, signature, target, draft, rule, output, *shape, splits, skips, **_options(config)
         )
 
 
 def _launch_logprobs(problem: Problem, output: Output, out: VerifyOutput) -> None:
     logits, (size, width) = problem.target_logits, problem.draft_tokens.shape
     raw, levels = Source(logits, *_row_strides(logits), logits.shape[-1]), problem.max_depth + 1
-    config = schedule.configure(raw.size, 0, sampling=True, truncates=False)
+    config = schedule.configure(raw.size, sampling=True, truncates=False)
     batch = _batch(problem, size * levels * config.unit)
     splits = schedule.count_splits(size * levels, config)
     buffers = (out.logprobs, out.top_logprobs, out.top_tokens)
     shape = (logits.shape[0], width, problem.max_depth)
     logprobs_kernel[size * splits, levels](
-        batch, raw, output, *buffers, *shape, splits, **_options(config)
+        batch, _signature(problem.params), raw, output, *buffers, *shape, splits, **_options(config)
     )
 
 
@@ -96,11 +101,12 @@ def sample_drafts(
     features, size = int(params.features), logits.shape[0]
     draft = _draft_source(logits, vocab)
     sampling, truncates = bool(features & _SAMPLING), bool(features & _TRUNCATION)
-    config = schedule.configure(draft.size, 0, sampling, truncates, edited=vocab is not None)
+    config = schedule.configure(draft.size, sampling, truncates, edited=vocab is not None)
     batch = _requests(params, positions, slots, None, out, None, size * config.unit)
     splits = schedule.count_splits(size, config)
-    with torch.cuda.device_of(out):
-        sample_drafts_kernel[size * splits,](batch, draft, out, stream, splits, **_options(config))
+    sample_drafts_kernel[size * splits,](
+        batch, _signature(params), draft, out, stream, splits, **_options(config)
+    )
 
 
 def _options(config: schedule.Config) -> dict[str, object]:
@@ -141,25 +147,39 @@ def _requests(
             params.floats,
             params.ints,
             params.num_slots,
-            int(params.features),
-            params.num_logprobs,
-            *[None if tensor is None else tensor.contiguous() for tensor in indices],
+            *[None if tensor is None else _aligned(tensor) for tensor in indices],
             params.arrivals,
             torch.empty(scratch_size, dtype=torch.float32, device=params.device),
         )
     )
 
 
-def _target_source(problem: Problem, features: int) -> Source:
+def _signature(params: SamplingBatch) -> int:
+    return int(params.features) | params.num_logprobs << FEATURE_BITS.value
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """Contiguous, and on a 16-byte boundary, since Triton would compile anew for another."""
+    if tensor.data_ptr() % 16:
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.contiguous()
+
+
+def _target_source(problem: Problem, is_edited: bool) -> Source:
     logits, bitmask = problem.target_logits, problem.bitmask
+    # A table that no request needs is never read, so any int32 tensor stands in for it.
+    biases, counts = (
+        None if not is_edited else problem.params.arrivals if table is None else table
+        for table in (problem.params.biases, problem.counts)
+    )
     mask_strides = (None, None) if bitmask is None else _row_strides(bitmask)
     return Source(
         logits,
         *_row_strides(logits),
         logits.shape[-1],
         None,
-        problem.params.biases if features & _BIAS else None,
-        problem.counts if features & _PENALTIES else None,
+        biases,
+        counts,
         bitmask,
         *mask_strides,
     )
@@ -181,11 +201,11 @@ def _draft_source(logits: Tensor, vocab: DraftVocab | None) -> Source:
 def _rule(problem: Problem) -> Rule:
     if problem.forced_acceptance is not None:
         whole, fraction = divmod(min(problem.forced_acceptance, problem.max_depth), 1)
-        return Rule(int(whole), float(fraction))
+        return Rule(float(whole), float(fraction))
     if (relaxed := problem.relaxed) is None or problem.thinking is None:
         return _NO_RULE
     return Rule(
-        thinking=problem.thinking.contiguous(),
+        thinking=_aligned(problem.thinking),
         relaxed_topk=relaxed.topk,
         relaxed_delta=float(relaxed.delta),
         begin_token=relaxed.begin_token,

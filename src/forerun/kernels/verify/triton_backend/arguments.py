@@ -1,9 +1,21 @@
 """The kernels' arguments, in groups. A field that is None compiles its feature out.
 
-A field is a tensor or a number on the host, and a pointer or a scalar in a kernel.
+A field is a tensor or a number in Python, and a pointer or a scalar in a kernel. Triton compiles
+anew whenever an integer in a tuple starts or stops being 1 or a multiple of 16, and has no switch
+for that. So integers that change from step to step are arguments of their own.
 """
 
 from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+FEATURE_BITS = tl.constexpr(8)
+"""A kernel's `signature` has the batch's features in these low bits, then its `num_logprobs`."""
+
+kernel = triton.jit(
+    do_not_specialize=["signature", "num_rows", "width", "max_depth", "splits", "skips", "stream"]
+)
 
 
 class Batch(NamedTuple):
@@ -12,8 +24,6 @@ class Batch(NamedTuple):
     floats: Any
     ints: Any
     num_slots: Any
-    features: Any
-    num_logprobs: Any
     positions: Any
     slots: Any
     offsets: Any
@@ -43,6 +53,7 @@ class Rule(NamedTuple):
     """The two departures from lossless verification."""
 
     forced_whole: Any = None
+    """A float, so that its value compiles nothing."""
     forced_fraction: Any = None
     thinking: Any = None
     relaxed_topk: Any = None

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from forerun.kernels.verify import schedule
-from forerun.kernels.verify.triton_backend.arguments import Batch, Output, Rule, Source
+from forerun.kernels.verify.triton_backend.arguments import Batch, Output, Rule, Source, kernel
 from forerun.kernels.verify.triton_backend.distribution import Distribution, settle, weigh
 from forerun.kernels.verify.triton_backend.noise import BLOCK
 from forerun.kernels.verify.triton_backend.requests import (
@@ -30,9 +30,10 @@ _COUNTER = tl.constexpr(7)
 _PARTIAL_SUMS = tl.constexpr(schedule.FACTS)
 
 
-@triton.jit(do_not_specialize=["num_rows", "width", "max_depth", "splits"])
+@kernel
 def block_ratios_kernel(
     batch: Batch,
+    signature: int,
     target: Source,
     draft: Source,
     num_rows: int,
@@ -42,7 +43,7 @@ def block_ratios_kernel(
     config: tl.constexpr,
 ) -> None:
     """Grid (B * splits, max_depth + 1). Writes each node's facts."""
-    request = open_request(batch, tl.program_id(0) // splits, num_rows, width, max_depth)
+    request = open_request(batch, signature, tl.program_id(0) // splits, num_rows, width, max_depth)
     node = tl.program_id(1)
     number = request.index * (max_depth + 1) + node
     row, draft_row = open_rows(request, node, node, batch.scratch + number * config.unit, config)
@@ -58,9 +59,10 @@ def block_ratios_kernel(
             tl.store(row.unit + _COUNTER, 0.0)
 
 
-@triton.jit(do_not_specialize=["num_rows", "width", "max_depth", "splits"])
+@kernel
 def block_accept_kernel(
     batch: Batch,
+    signature: int,
     target: Source,
     draft: Source,
     rule: Rule,
@@ -75,7 +77,7 @@ def block_accept_kernel(
 
     The last program of a request then keeps the longest prefix that passes.
     """
-    request = open_request(batch, tl.program_id(0) // splits, num_rows, width, max_depth)
+    request = open_request(batch, signature, tl.program_id(0) // splits, num_rows, width, max_depth)
     units = batch.scratch + request.index * (max_depth + 1) * config.unit
     node, split = tl.program_id(1) + 1, tl.program_id(0) % splits
     if _depends_on_residual(request, units, node, config):

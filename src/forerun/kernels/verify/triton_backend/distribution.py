@@ -37,10 +37,9 @@ def settle(
     best = tl.where(row.request.usable, tl.max(tops), float("inf"))
     cut, total = -float("inf"), 1.0
     if config.sampling:
-        masses = load_masses(source, row, tops, best, config)
-        total = tl.sum(masses)
+        total = tl.sum(load_masses(source, row, tops, best, config))
         if config.truncates and (is_finite(best) & ~row.request.greedy):
-            cut, total = truncate(source, row, tops, masses, best, needs_total, config)
+            cut, total = truncate(source, row, tops, total, best, needs_total, config)
     return Distribution(best, cut, total)
 
 

@@ -1,20 +1,25 @@
 """The draft sampler."""
 
-import triton
 import triton.language as tl
 
-from forerun.kernels.verify.triton_backend.arguments import Batch, Source
+from forerun.kernels.verify.triton_backend.arguments import Batch, Source, kernel
 from forerun.kernels.verify.triton_backend.distribution import draw, settle
 from forerun.kernels.verify.triton_backend.requests import arrives_last, open_request
 from forerun.kernels.verify.triton_backend.rows import open_rows, summarise
 
 
-@triton.jit(do_not_specialize=["stream", "splits"])
+@kernel
 def sample_drafts_kernel(
-    batch: Batch, draft: Source, tokens: tl.tensor, stream: int, splits: int, config: tl.constexpr
+    batch: Batch,
+    signature: int,
+    draft: Source,
+    tokens: tl.tensor,
+    stream: int,
+    splits: int,
+    config: tl.constexpr,
 ) -> None:
     """Grid (B * splits,). The last program to summarise its share of a row draws from the row."""
-    request = open_request(batch, tl.program_id(0) // splits, 0, 0, 0)
+    request = open_request(batch, signature, tl.program_id(0) // splits, 0, 0, 0)
     root = tl.cast(0, tl.int32)
     row, _ = open_rows(request, root, root, batch.scratch + request.index * config.unit, config)
     summarise(draft, row, tl.program_id(0) % splits, splits, config)

@@ -3,7 +3,13 @@
 import triton
 import triton.language as tl
 
-from forerun.kernels.verify.triton_backend.arguments import Batch, Output, Source
+from forerun.kernels.verify.triton_backend.arguments import (
+    FEATURE_BITS,
+    Batch,
+    Output,
+    Source,
+    kernel,
+)
 from forerun.kernels.verify.triton_backend.noise import BLOCK
 from forerun.kernels.verify.triton_backend.requests import arrives_last, open_request
 from forerun.kernels.verify.triton_backend.rows import (
@@ -16,9 +22,10 @@ from forerun.kernels.verify.triton_backend.rows import (
 )
 
 
-@triton.jit(do_not_specialize=["num_rows", "width", "max_depth", "splits"])
+@kernel
 def logprobs_kernel(
     batch: Batch,
+    signature: int,
     raw: Source,
     out: Output,
     logprobs: tl.tensor,
@@ -31,8 +38,8 @@ def logprobs_kernel(
     config: tl.constexpr,
 ) -> None:
     """Grid (B * splits, max_depth + 1). Reads the row that emitted each token."""
-    request = open_request(batch, tl.program_id(0) // splits, num_rows, width, max_depth)
-    depth, split, count = tl.program_id(1), tl.program_id(0) % splits, batch.num_logprobs
+    request = open_request(batch, signature, tl.program_id(0) // splits, num_rows, width, max_depth)
+    depth, split, count = tl.program_id(1), tl.program_id(0) % splits, signature >> FEATURE_BITS
     first_cell = request.index * (width + 1)
     # The stand-in token of a request in error has no probability.
     failed = tl.load(out.error + request.index) != 0

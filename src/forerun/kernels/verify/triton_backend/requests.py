@@ -5,7 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from forerun.kernels.verify.triton_backend.arguments import Batch
+from forerun.kernels.verify.triton_backend.arguments import FEATURE_BITS, Batch
+
+WARP = tl.constexpr(32)
+"""How many nodes are looked at together. A reduction over so few needs no barrier."""
 
 
 class Request(NamedTuple):
@@ -35,7 +38,12 @@ class Request(NamedTuple):
 
 @triton.jit
 def open_request(
-    batch: Batch, index: tl.tensor, num_rows: tl.tensor, width: tl.tensor, max_depth: tl.tensor
+    batch: Batch,
+    signature: tl.tensor,
+    index: tl.tensor,
+    num_rows: tl.tensor,
+    width: tl.tensor,
+    max_depth: tl.tensor,
 ) -> Request:
     """Request `index` of a batch whose draft tensors are `width` wide."""
     index = index.to(tl.int64)
@@ -53,8 +61,8 @@ def open_request(
 
     # The rows of these tables are listed by FloatField and IntField. Unused loads are dropped.
     floats, ints, stride = batch.floats + slot, batch.ints + slot, batch.num_slots
-    usable &= (tl.load(ints + 4 * stride) & ~batch.features) == 0
-    usable &= tl.load(ints + 5 * stride) <= batch.num_logprobs
+    usable &= (tl.load(ints + 4 * stride) & ~signature) == 0
+    usable &= tl.load(ints + 5 * stride) <= signature >> FEATURE_BITS
     temperature = tl.load(floats)
     drafts = batch.drafts + index * width
     return Request(
@@ -73,11 +81,12 @@ def open_request(
         tl.load(ints + stride).to(tl.int32),
         tl.load(floats + stride),
         tl.load(floats + 2 * stride),
-        tl.load(floats + 3 * stride),
-        tl.load(floats + 4 * stride),
-        tl.load(floats + 5 * stride),
+        # The launch may have only a stand-in for the history or the biases that these would read.
+        tl.where(usable, tl.load(floats + 3 * stride), 1.0),
+        tl.where(usable, tl.load(floats + 4 * stride), 0.0),
+        tl.where(usable, tl.load(floats + 5 * stride), 0.0),
         tl.load(ints + 2 * stride),
-        tl.load(ints + 3 * stride).to(tl.int32),
+        tl.where(usable, tl.load(ints + 3 * stride), 0).to(tl.int32),
     )
 
 

@@ -13,7 +13,7 @@ from forerun.kernels.verify.triton_backend.distribution import (
     settle,
     weigh,
 )
-from forerun.kernels.verify.triton_backend.requests import Request, load_draft
+from forerun.kernels.verify.triton_backend.requests import WARP, Request, load_draft
 from forerun.kernels.verify.triton_backend.rows import (
     Row,
     is_finite,
@@ -23,6 +23,9 @@ from forerun.kernels.verify.triton_backend.rows import (
     summarise,
 )
 from forerun.kernels.verify.triton_backend.truncation import measure, to_floor, to_key
+from forerun.kernels.verify.types import MAX_DRAFTS
+
+_NO_CHILD = tl.constexpr(MAX_DRAFTS)
 
 
 @triton.jit
@@ -63,29 +66,42 @@ def _by_matching(
     target: Source, rule: Rule, row: Row, p: Distribution, config: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     request = row.request
-    indices = tl.arange(0, config.nodes)
-    drafts, parents = load_draft(request, indices, config)
     token = draw(target, row, p, noise.TARGET, config)
-    children = (parents == row.node) & (drafts < target.size)
-    children &= (token >= 0) & (row.depth < request.max_depth)
-    if rule.forced_whole is None:
-        accepted = children & (drafts == token)
-    else:
-        accepted = children & (row.depth < forced_count(rule, request))
-    index = tl.min(tl.where(accepted, indices, config.nodes))
-
-    if rule.thinking is not None and (
-        (index == config.nodes) & thinking_at(rule, request, row.node, config)
-    ):
-        index = tl.min(tl.where(children, indices, config.nodes))
-        while index < config.nodes and _fails_relaxed(target, rule, row, index, p.best, config):
-            index = tl.min(tl.where(children & (indices > index), indices, config.nodes))
+    index = tl.cast(_NO_CHILD, tl.int32)
+    if (token >= 0) & (row.depth < request.max_depth):
+        if rule.forced_whole is None:
+            index = _first_child(target, row, row.node, token, config)
+        elif row.depth < forced_count(rule, request):
+            index = _first_child(target, row, row.node, None, config)
+        if rule.thinking is not None and (
+            (index == _NO_CHILD) & thinking_at(rule, request, row.node, config)
+        ):
+            index = _first_child(target, row, row.node, None, config)
+            while index != _NO_CHILD and _fails_relaxed(target, rule, row, index, p.best, config):
+                index = _first_child(target, row, index + 1, None, config)
     child = 0
-    if index < config.nodes:
+    if index != _NO_CHILD:
         child = index + 1
         if rule.forced_whole is not None or rule.thinking is not None:
             token, _ = load_draft(request, index, config)
     return token, child
+
+
+@triton.jit
+def _first_child(
+    target: Source, row: Row, start: tl.tensor, token: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
+    """The first draft from `start` on that follows the row's node, and holds `token` if given."""
+    first = tl.cast(_NO_CHILD, tl.int32)
+    while (first == _NO_CHILD) & (start < row.request.num_drafts):
+        indices = start + tl.arange(0, WARP)
+        drafts, parents = load_draft(row.request, indices, config)
+        fits = (parents == row.node) & (drafts < target.size)
+        if token is not None:
+            fits &= drafts == token
+        first = tl.min(tl.where(fits, indices, _NO_CHILD))
+        start = start + WARP
+    return first
 
 
 @triton.jit
@@ -170,7 +186,7 @@ def acceptance_uniform(request: Request, index: tl.tensor) -> tl.tensor:
 @triton.jit
 def forced_count(rule: Rule, request: Request) -> tl.tensor:
     uniform = noise.uniform(noise.stream_state(request.key, request.position, noise.FORCED), 0)
-    return rule.forced_whole + tl.where(uniform < rule.forced_fraction, 1, 0)
+    return tl.cast(rule.forced_whole, tl.int32) + tl.where(uniform < rule.forced_fraction, 1, 0)
 
 
 @triton.jit

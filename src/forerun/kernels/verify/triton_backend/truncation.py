@@ -15,13 +15,15 @@ import triton.language as tl
 
 from forerun.kernels.verify.triton_backend.arguments import Source
 from forerun.kernels.verify.triton_backend.noise import BLOCK
-from forerun.kernels.verify.triton_backend.rows import Row, read
+from forerun.kernels.verify.triton_backend.rows import Row, load_masses, read
 
 
 @triton.jit
 def to_key(value: tl.tensor, shift: tl.constexpr) -> tl.tensor:
     bits = tl.where(value == 0, 0, value.to(tl.int32, bitcast=True))
-    return ((bits ^ (bits >> 31 & 0x7FFFFFFF)) >> shift).to(tl.int64)
+    key = (bits ^ (bits >> 31 & 0x7FFFFFFF)) >> shift
+    # Sums and differences of keys must not overflow.
+    return key.to(tl.int32 if shift > 0 else tl.int64)
 
 
 @triton.jit
@@ -36,7 +38,7 @@ def truncate(
     source: Source,
     row: Row,
     tops: tl.tensor,
-    masses: tl.tensor,
+    total: tl.tensor,
     best: tl.tensor,
     needs_total: tl.constexpr,
     config: tl.constexpr,
@@ -47,7 +49,7 @@ def truncate(
     mantissa: tl.constexpr = source.logits.dtype.element_ty.fp_mantissa_width
     shift: tl.constexpr = 0 if edited or mantissa > 23 else 23 - mantissa
 
-    cut, total = _top_k_then_top_p(source, row, tops, masses, best, shift, config)
+    cut, total = _top_k_then_top_p(source, row, tops, total, best, shift, config)
     min_p_cut = best + tl.log2(row.request.min_p) / row.scale
     if min_p_cut > cut:
         cut = min_p_cut
@@ -61,7 +63,7 @@ def _top_k_then_top_p(
     source: Source,
     row: Row,
     tops: tl.tensor,
-    masses: tl.tensor,
+    total: tl.tensor,
     best: tl.tensor,
     shift: tl.constexpr,
     config: tl.constexpr,
@@ -70,7 +72,6 @@ def _top_k_then_top_p(
     highest = to_key(best, shift)
     # Below 2**-150, a weight is zero.
     cut = _key_of_weight(-150.0, best, row, shift)
-    total = tl.sum(masses)
     shortlisted = 0
     shortlist_has_all = False
 
@@ -86,7 +87,9 @@ def _top_k_then_top_p(
             # Tokens under this weight can't add up to the mass that top-p drops.
             slight = tl.minimum(tl.log2(tl.maximum(total - goal, 0.0) / source.size), 0.0)
             low = tl.where(by_mass, tl.maximum(low, _key_of_weight(slight, best, row, shift)), low)
-            low = _bound_from_summary(row, tops, masses, best, by_mass, goal, low, high, shift)
+            low = _bound_from_summary(
+                source, row, tops, best, by_mass, goal, low, high, shift, config
+            )
             # Each lane's count of logits from `low` up, and of those above `high`.
             from_low, above = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
             count, listed, sweeps = 0, 0, 0
@@ -139,17 +142,19 @@ def _key_of_weight(
 
 @triton.jit
 def _bound_from_summary(
+    source: Source,
     row: Row,
     tops: tl.tensor,
-    masses: tl.tensor,
     best: tl.tensor,
     by_mass: tl.tensor,
     goal: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
     shift: tl.constexpr,
+    config: tl.constexpr,
 ) -> tl.tensor:
     """A high key at which the summary alone shows that the goal is reached, or else `low`."""
+    masses = load_masses(source, row, tops, best, config)
     top_weights = tl.exp2((tops - best) * row.scale)
     while high - low >= 1 << (16 - shift):
         middle = (low + high + 1) >> 1
@@ -249,9 +254,9 @@ def _histogram(
     for start in range(0, listed, config.gather):
         logits = _read_listed(source, row, start, listed, config)
         weights = tl.exp2((logits - best) * row.scale)
-        kept = logits[None, :, :] >= floors[:, None, None]
-        counts += tl.sum(kept.to(tl.int32), 1)
-        masses += tl.sum(tl.where(kept, weights[None, :, :], 0.0), 1)
+        kept = tl.where(logits[None, :, :] >= floors[:, None, None], 1.0, 0.0)
+        counts += tl.sum(kept, 1).to(tl.int32)
+        masses += tl.sum(kept * weights[None, :, :], 1)
     return counts, tl.sum(masses, 1)
 
 

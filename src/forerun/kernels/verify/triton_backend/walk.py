@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from forerun.kernels.verify.triton_backend.arguments import Batch, Output, Rule, Source
+from forerun.kernels.verify.triton_backend.arguments import Batch, Output, Rule, Source, kernel
 from forerun.kernels.verify.triton_backend.requests import (
+    WARP,
     Request,
     arrives_last,
     depth_of,
@@ -14,9 +15,10 @@ from forerun.kernels.verify.triton_backend.rows import open_rows
 from forerun.kernels.verify.triton_backend.rules import decide, summarise_node, thinking_at
 
 
-@triton.jit(do_not_specialize=["num_rows", "width", "max_depth"])
+@kernel
 def verify_serial_kernel(
     batch: Batch,
+    signature: int,
     target: Source,
     draft: Source,
     rule: Rule,
@@ -27,7 +29,7 @@ def verify_serial_kernel(
     config: tl.constexpr,
 ) -> None:
     """Grid (B,). A program walks its request's path, and reads no other row."""
-    request = open_request(batch, tl.program_id(0), num_rows, width, max_depth)
+    request = open_request(batch, signature, tl.program_id(0), num_rows, width, max_depth)
     unit = batch.scratch + request.index * config.unit
     node, length, token, child = 0, 0, 0, 0
     while (length == 0) | (child > 0):
@@ -42,9 +44,10 @@ def verify_serial_kernel(
     finish(out, rule, request, width, length, node, token, config)
 
 
-@triton.jit(do_not_specialize=["num_rows", "width", "max_depth", "splits", "skips"])
+@kernel
 def verify_parallel_kernel(
     batch: Batch,
+    signature: int,
     target: Source,
     draft: Source,
     rule: Rule,
@@ -63,7 +66,7 @@ def verify_parallel_kernel(
     nothing once an earlier node is known to stop the walk, which saves time and changes no result.
     """
     node, nodes = tl.program_id(1), tl.num_programs(1)
-    request = open_request(batch, tl.program_id(0) // splits, num_rows, width, max_depth)
+    request = open_request(batch, signature, tl.program_id(0) // splits, num_rows, width, max_depth)
     units = batch.scratch + request.index * nodes * config.unit
     # A counter for the request, a mark for its earliest stop, and a counter for each node.
     counters = batch.arrivals + request.index * (nodes + 2)
@@ -105,18 +108,19 @@ def _follow_decisions(
     nodes: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    # Nodes that were skipped hold anything, but no decision leads to them.
-    indices = tl.arange(0, config.nodes)
-    outcomes = units.to(tl.pointer_type(tl.int32)) + indices * config.unit
-    tokens = tl.load(outcomes, indices < nodes, 0)
-    children = tl.load(outcomes + 1, indices < nodes, 0)
     node, length, token, child = 0, 0, 0, 0
     while (length == 0) | (child > 0):
-        node = child
-        token = tl.sum(tl.where(indices == node, tokens, 0))
-        child = tl.sum(tl.where(indices == node, children, 0))
-        emit(out, request, width, length, node, token)
-        length += 1
+        # A child comes after its parent. Skipped nodes hold anything, but no decision leads there.
+        indices, end = child + tl.arange(0, WARP), tl.cast(child, tl.int32) + WARP
+        outcomes = units.to(tl.pointer_type(tl.int32)) + indices * config.unit
+        tokens = tl.load(outcomes, indices < nodes, 0)
+        children = tl.load(outcomes + 1, indices < nodes, 0)
+        while (length == 0) | ((child > 0) & (child < end)):
+            node = child
+            token = tl.sum(tl.where(indices == node, tokens, 0))
+            child = tl.sum(tl.where(indices == node, children, 0))
+            emit(out, request, width, length, node, token)
+            length += 1
     finish(out, rule, request, width, length, node, token, config)
 
 
@@ -146,10 +150,10 @@ def finish(
     config: tl.constexpr,
 ) -> None:
     """Completes the output of a request whose last `token` came from `node`."""
-    depths = tl.arange(0, config.nodes)
-    cells, padding = request.index * (width + 1) + depths, (depths >= length) & (depths <= width)
-    tl.store(out.tokens + cells, -1, padding)
-    tl.store(out.path + cells, -1, padding)
+    for start in range(length, width + 1, WARP):
+        depths = start + tl.arange(0, WARP)
+        tl.store(out.tokens + request.index * (width + 1) + depths, -1, depths <= width)
+        tl.store(out.path + request.index * (width + 1) + depths, -1, depths <= width)
     tl.store(out.lengths + request.index, length)
     tl.store(out.error + request.index, token < 0)
     if rule.thinking is not None:
