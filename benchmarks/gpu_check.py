@@ -19,7 +19,7 @@ from xml.etree import ElementTree
 import torch
 
 from benchmarks.step.cases import PARTS as STEP_PARTS
-from benchmarks.verify.cells import BATCHES, VOCABS
+from benchmarks.verify.cases import BATCHES, VOCABS
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "results"

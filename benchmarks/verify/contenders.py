@@ -1,4 +1,4 @@
-"""Every lossless way to verify a cell, from raw logits to tokens.
+"""Every lossless way to verify a case, from raw logits to tokens.
 
 A contender prepares whatever an engine would have ready before the step, untimed, and returns
 the step. The step returns its count of accepted drafts, plus `bonus`, for each request.
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.verify import peer_files
-from benchmarks.verify.cells import Cell, Inputs
+from benchmarks.verify.cases import Case, Inputs
 from forerun.kernels.verify import verify
 
 Step = Callable[[], Tensor]
@@ -25,7 +25,7 @@ OURS = "forerun"
 class Contender:
     name: str
     prepare: Callable[[Inputs], Step]
-    serves: Callable[[Cell], bool]
+    serves: Callable[[Case], bool]
     bonus: int = 0
     needs_gpu: bool = False
 
@@ -40,12 +40,12 @@ def _sglang(module: str) -> Any:
 
 
 def forerun(inputs: Inputs) -> Step:
-    cell, parents = inputs.cell, None
-    if cell.is_tree:
-        parents = inputs.drafts.new_tensor([inputs.parents] * cell.batch)
+    case, parents = inputs.case, None
+    if case.is_tree:
+        parents = inputs.drafts.new_tensor([inputs.parents] * case.batch)
     arguments = (inputs.logits, inputs.drafts, inputs.params, inputs.positions, parents)
     return lambda: (
-        verify(*arguments, inputs.draft_logits, cell.method, max_depth=inputs.depth).lengths
+        verify(*arguments, inputs.draft_logits, case.method, max_depth=inputs.depth).lengths
     )
 
 
@@ -60,8 +60,8 @@ class _Vllm:
     def __init__(self, inputs: Inputs) -> None:
         self.gumbel = _peer("vllm.v1.worker.gpu.sample.gumbel")
         self.truncate = _peer("vllm.v1.sample.ops.topk_topp_triton").apply_top_k_top_p_triton
-        self.cell, self.logits = inputs.cell, inputs.logits.flatten(0, 1)
-        params, (batch, nodes) = self.cell.params, inputs.logits.shape[:2]
+        self.case, self.logits = inputs.case, inputs.logits.flatten(0, 1)
+        params, (batch, nodes) = self.case.params, inputs.logits.shape[:2]
         with inputs.logits.device:
             self.requests = torch.arange(batch, dtype=torch.int32)
             self.request_of_row = self.requests.repeat_interleave(nodes)
@@ -73,36 +73,36 @@ class _Vllm:
         self.positions, self.seeds = self.node_of_row.long() + 100, self.requests.long()
 
     def processed(self) -> Tensor:
-        if self.cell.sampling == "greedy":
+        if self.case.sampling == "greedy":
             return self.logits
         logits = self.logits.float()
         self.gumbel.apply_temperature(logits, self.request_of_row, self.temperature)
-        if not self.cell.truncates:
+        if not self.case.truncates:
             return logits
         return self.truncate(logits, self.top_k, self.top_p, has_topp_only_rows=self.top_k is None)
 
 
 def vllm_rejection(inputs: Inputs) -> Step:
     sample = _peer("vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils").rejection_sample
-    vllm, cell = _Vllm(inputs), inputs.cell
+    vllm, case = _Vllm(inputs), inputs.case
     arguments: list[object] = [
         inputs.draft_logits,
         _candidates(inputs).flatten().int(),
         vllm.offsets,
     ]
     arguments += (vllm.positions, vllm.requests, vllm.request_of_row, vllm.node_of_row)
-    arguments += (vllm.temperature, vllm.seeds, cell.num_drafts)
-    block = cell.method == "block"
+    arguments += (vllm.temperature, vllm.seeds, case.num_drafts)
+    block = case.method == "block"
     return lambda: sample(vllm.processed(), *arguments, use_block_verification=block)[1]
 
 
 def sglang_blockwise(inputs: Inputs) -> Step:
-    kernels, cell = _sglang("dspark.blockwise_rejection"), inputs.cell
+    kernels, case = _sglang("dspark.blockwise_rejection"), inputs.case
     temperatures = inputs.params.temperature
     step = functools.partial(
         kernels.blockwise_rejection_triton,
         candidates=_candidates(inputs),
-        target_logits=inputs.logits.view(-1, cell.vocab),
+        target_logits=inputs.logits.view(-1, case.vocab),
         draft_logits=inputs.draft_logits,
         target_temperatures=temperatures,
         draft_temperatures=temperatures,
@@ -138,7 +138,7 @@ def draw_and_walk(prepare_draw: Callable[[Inputs], Step], inputs: Inputs) -> Ste
         walk = _sglang("spec_tree").verify_tree_greedy_triton
 
     def step() -> Tensor:
-        walk(*tree, draw().view(inputs.cell.batch, -1).long())
+        walk(*tree, draw().view(inputs.case.batch, -1).long())
         return tree[2]
 
     return step
@@ -157,7 +157,7 @@ def vllm_gumbel(inputs: Inputs) -> Step:
     vllm = _Vllm(inputs)
     arguments = (vllm.request_of_row, vllm.temperature, vllm.seeds, vllm.positions)
     sample = functools.partial(vllm.gumbel.gumbel_sample, is_drafting=False)
-    if inputs.cell.truncates:
+    if inputs.case.truncates:
         return lambda: sample(vllm.processed(), *arguments, apply_temperature=False)
     return lambda: sample(vllm.logits, *arguments, apply_temperature=True)
 
@@ -168,7 +168,7 @@ def _flashinfer_noise(inputs: Inputs) -> dict[str, Tensor]:
 
 
 def flashinfer_draw(inputs: Inputs) -> Step:
-    kernels, params = _peer("flashinfer.sampling"), inputs.cell.params
+    kernels, params = _peer("flashinfer.sampling"), inputs.case.params
     logits, noise = inputs.logits.flatten(0, 1), _flashinfer_noise(inputs)
 
     def draw() -> Tensor:
@@ -186,14 +186,14 @@ def flashinfer_draw(inputs: Inputs) -> Step:
 
 
 def flashinfer_cake(inputs: Inputs) -> Step:
-    softmax, params = _peer("flashinfer.sampling").softmax, inputs.cell.params
+    softmax, params = _peer("flashinfer.sampling").softmax, inputs.case.params
     sample = _peer("flashinfer.cake_sampling").top_k_top_p_sampling_from_probs
     logits, noise = inputs.logits.flatten(0, 1), {"philox_seed": 1, "philox_offset": 0}
     return lambda: sample(softmax(logits, params.temperature), params.top_k, params.top_p, **noise)
 
 
-def _probabilities(logits: Tensor, cell: Cell) -> Tensor:
-    kernels, params = _peer("flashinfer.sampling"), cell.params
+def _probabilities(logits: Tensor, case: Case) -> Tensor:
+    kernels, params = _peer("flashinfer.sampling"), case.params
     rows = kernels.softmax(logits.flatten(0, 1), params.temperature)
     if params.top_k:
         rows = kernels.top_k_renorm_probs(rows, params.top_k)
@@ -205,7 +205,7 @@ def _probabilities(logits: Tensor, cell: Cell) -> Tensor:
 def _draft_probabilities(inputs: Inputs) -> Tensor:
     """Untimed: an engine that verifies from probabilities keeps those that it drafted from."""
     if inputs.draft_logits is not None:
-        return _probabilities(inputs.draft_logits, inputs.cell)
+        return _probabilities(inputs.draft_logits, inputs.case)
     zeros = torch.zeros_like(inputs.logits[:, 1:], dtype=torch.float32)
     return zeros.scatter_(2, inputs.drafts.long()[..., None], 1)
 
@@ -213,23 +213,23 @@ def _draft_probabilities(inputs: Inputs) -> Tensor:
 def flashinfer_chain(inputs: Inputs) -> Step:
     sample = _peer("flashinfer.sampling").chain_speculative_sampling
     q, noise = _draft_probabilities(inputs), _flashinfer_noise(inputs)
-    return lambda: sample(q, inputs.drafts, _probabilities(inputs.logits, inputs.cell), **noise)[2]
+    return lambda: sample(q, inputs.drafts, _probabilities(inputs.logits, inputs.case), **noise)[2]
 
 
 def sglang_from_probabilities(inputs: Inputs) -> Step:
     """The sampled-tree kernel for one-hot drafts, and the chain kernel for dense ones."""
-    cell, tree = inputs.cell, _sglang_tree(inputs)
+    case, tree = inputs.case, _sglang_tree(inputs)
     coins = torch.rand(tree[3].shape, device=inputs.logits.device)
     arguments = (*tree, coins, torch.rand_like(coins[:, 0]).contiguous())
     if inputs.draft_logits is None:
         sample, q = _sglang("sampling").tree_speculative_sampling_target_only, None
     else:
         kernel = _sglang("reject_sampling").chain_speculative_sampling_triton
-        sample = functools.partial(kernel, block_verification=cell.method == "block")
+        sample = functools.partial(kernel, block_verification=case.method == "block")
         q = _draft_probabilities(inputs)
 
     def step() -> Tensor:
-        p = _probabilities(inputs.logits, cell)
+        p = _probabilities(inputs.logits, case)
         sample(*arguments, p, torch.zeros_like(p) if q is None else q, 1.0, 1.0, True)
         return tree[2]
 
@@ -242,19 +242,19 @@ def _walker(
     return Contender(
         f"{name} + sglang walk",
         functools.partial(draw_and_walk, draw),
-        lambda cell: cell.method == "match" and cell.sampling in samplings,
+        lambda case: case.method == "match" and case.sampling in samplings,
         needs_gpu=needs_gpu,
     )
 
 
-def _is_sampled_chain(cell: Cell) -> bool:
-    return cell.sampling != "greedy" and not cell.is_tree and cell.method != "block"
+def _is_sampled_chain(case: Case) -> bool:
+    return case.sampling != "greedy" and not case.is_tree and case.method != "block"
 
 
 _SAMPLED = ("temperature", "top-p", "top-p-heavy", "top-k-p")
 CONTENDERS = (
-    Contender(OURS, forerun, lambda cell: True, bonus=1),
-    Contender("vllm v2", vllm_rejection, lambda cell: not cell.is_tree, bonus=1),
+    Contender(OURS, forerun, lambda case: True, bonus=1),
+    Contender("vllm v2", vllm_rejection, lambda case: not case.is_tree, bonus=1),
     Contender(
         "sglang blockwise", sglang_blockwise, lambda c: _is_sampled_chain(c) and not c.truncates
     ),
@@ -270,8 +270,8 @@ CONTENDERS = (
 )
 
 
-def contenders_for(cell: Cell, device: str) -> list[Contender]:
-    return [c for c in CONTENDERS if c.serves(cell) and (device == "cuda" or not c.needs_gpu)]
+def contenders_for(case: Case, device: str) -> list[Contender]:
+    return [c for c in CONTENDERS if c.serves(case) and (device == "cuda" or not c.needs_gpu)]
 
 
 def attempt(measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:

@@ -15,31 +15,31 @@ from transformers import (
 )
 from transformers.generation.utils import _speculative_sampling
 
-from benchmarks.verify.cells import Cell, Inputs, grid, make_inputs
+from benchmarks.verify.cases import Case, Inputs, grid, make_inputs
 from benchmarks.verify.contenders import OURS, Step, forerun
 
-SECONDS_PER_CELL = 0.6
+SECONDS_PER_CASE = 0.6
 MIN_ROUNDS = 3
 
 
-def cells() -> list[Cell]:
+def cases() -> list[Case]:
     everything = grid(batches=(1, 32), shapes=("chain-3",), acceptances=(0.8,))
-    return [cell for cell in everything if cell.method != "block"]
+    return [case for case in everything if case.method != "block"]
 
 
-def measure(cell: Cell) -> dict[str, Any]:
+def measure(case: Case) -> dict[str, Any]:
     """Takes turns on one thread and counts that thread's CPU time, so that load hits both alike."""
     torch.set_num_threads(1)
-    inputs = make_inputs(cell, "cpu")
+    inputs = make_inputs(case, "cpu")
     steps = {OURS: forerun(inputs), "transformers": transformers(inputs)}
     times: dict[str, list[float]] = {name: [] for name in steps}
-    while len(times[OURS]) < MIN_ROUNDS or sum(map(sum, times.values())) < SECONDS_PER_CELL:
+    while len(times[OURS]) < MIN_ROUNDS or sum(map(sum, times.values())) < SECONDS_PER_CASE:
         for name, step in steps.items():
             start = time.thread_time()
             step()
             times[name].append(time.thread_time() - start)
     results = {name: {"cpu_us": statistics.median(own) * 1e6} for name, own in times.items()}
-    return {**dataclasses.asdict(cell), "results": results}
+    return {**dataclasses.asdict(case), "results": results}
 
 
 def transformers(inputs: Inputs) -> Step:
@@ -47,7 +47,7 @@ def transformers(inputs: Inputs) -> Step:
 
     Its drafter hands over processed scores, so making those is not timed.
     """
-    params, drafts = inputs.cell.params, inputs.drafts.long()
+    params, drafts = inputs.case.params, inputs.drafts.long()
     if params.temperature == 0:
         return lambda: (inputs.logits.float().argmax(2)[:, :-1] == drafts).cumprod(1).sum(1)
     process = LogitsProcessorList([TemperatureLogitsWarper(params.temperature)])

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from benchmarks.verify.cells import SAMPLINGS
+from benchmarks.verify.cases import SAMPLINGS
 from benchmarks.verify.contenders import OURS
 from benchmarks.verify.timing import speedup
 from benchmarks.verify.traffic import OURS_SERIAL
@@ -33,14 +33,14 @@ def summary(records: Sequence[Record], mode: str) -> str:
         ratios = [result[0] for record in members if (result := speedup(record, mode))]
         if ratios:
             spread = (geometric_mean(ratios), min(ratios), max(ratios))
-            cells = f"{len(ratios)} of {len(members)}"
-            rows.append([name, cells, *(f"{ratio:.2f}{TIMES}" for ratio in spread)])
-    return _table(["Cells", "Timed", "Geometric mean", "Worst", "Best"], rows)
+            cases = f"{len(ratios)} of {len(members)}"
+            rows.append([name, cases, *(f"{ratio:.2f}{TIMES}" for ratio in spread)])
+    return _table(["Cases", "Timed", "Geometric mean", "Worst", "Best"], rows)
 
 
 def publish_times(name: str, run: Record, modes: Sequence[str]) -> None:
     """Rewrites the page's `name` section and plot. The first of `modes` is the headline."""
-    header, records, mode = ["V", "B", "Drafts", "Sampling", "Method"], run["cells"], modes[0]
+    header, records, mode = ["V", "B", "Drafts", "Sampling", "Method"], run["cases"], modes[0]
     header += ["Acceptance", "Forerun, µs", "Fastest peer", "Its µs"]
     header += [f"Speed-up, {mode.removesuffix('_us')}" for mode in modes]
     rows = []
@@ -55,7 +55,7 @@ def publish_times(name: str, run: Record, modes: Sequence[str]) -> None:
         else:
             rows.append([*row, *["failed"] * (3 + len(modes))])
     _plot(records, mode, DATA / f"verify-{name}.png")
-    plot = f"![Speed-up over the fastest peer, for each cell]({DATA.name}/verify-{name}.png)"
+    plot = f"![Speed-up over the fastest peer, for each case]({DATA.name}/verify-{name}.png)"
     parts = [f"{run['machine']}.", summary(records, mode), plot, _folded(_table(header, rows))]
     _replace(name, "\n\n".join(parts))
 
@@ -70,7 +70,7 @@ def publish_traffic(run: Record) -> None:
         "Its MB a request",
     ]
     rows = []
-    for record in run["cells"]:
+    for record in run["cases"]:
         peers = {
             name: result for name, result in record["results"].items() if "error" not in result
         }
@@ -91,11 +91,11 @@ def _megabytes(result: Record, divisor: int = 1) -> str:
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(str(cell or "") for cell in line) + " |" for line in lines)
+    return "\n".join("| " + " | ".join(str(value or "") for value in line) + " |" for line in lines)
 
 
 def _folded(table: str) -> str:
-    return f"<details><summary>Every cell</summary>\n\n{table}\n\n</details>"
+    return f"<details><summary>Every case</summary>\n\n{table}\n\n</details>"
 
 
 def _replace(name: str, text: str) -> None:
@@ -113,15 +113,15 @@ def _plot(records: Sequence[Record], mode: str, path: Path) -> None:
     axes = figure.subplots()
     timed = [(record, result[0]) for record in records if (result := speedup(record, mode))]
     for offset, method in ((-0.15, "match"), (0.15, "rejection")):
-        cells = [(record, ratio) for record, ratio in timed if record["method"] == method]
-        heights = [list(SAMPLINGS).index(record["sampling"]) + offset for record, _ in cells]
-        axes.scatter([ratio for _, ratio in cells], heights, label=method, alpha=0.6)
+        cases = [(record, ratio) for record, ratio in timed if record["method"] == method]
+        heights = [list(SAMPLINGS).index(record["sampling"]) + offset for record, _ in cases]
+        axes.scatter([ratio for _, ratio in cases], heights, label=method, alpha=0.6)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}" + TIMES)
     axes.set_yticks(range(len(SAMPLINGS)), list(SAMPLINGS))
     axes.invert_yaxis()
-    axes.set_xlabel("Speed-up over the fastest peer, one point for each cell")
+    axes.set_xlabel("Speed-up over the fastest peer, one point for each case")
     axes.grid(axis="x", alpha=0.3)
     axes.legend()
     figure.savefig(path, dpi=110)

@@ -1,4 +1,4 @@
-"""Times every contender on a cell: eagerly and in a CUDA graph, each time with a cold L2."""
+"""Times every contender on a case: eagerly and in a CUDA graph, each time with a cold L2."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.verify.cells import Cell, Inputs, make_inputs
+from benchmarks.verify.cases import Case, Inputs, make_inputs
 from benchmarks.verify.contenders import OURS, Contender, Step, attempt, contenders_for
 from benchmarks.verify.interpreter import interpreted
 
@@ -17,14 +17,14 @@ REPEATS = 20
 FLUSH_BYTES = 256 * 2**20
 
 
-def measure(cell: Cell, device: str) -> dict[str, Any]:
+def measure(case: Case, device: str) -> dict[str, Any]:
     """On the CPU this is a rehearsal in the interpreter: everything runs, and nothing is timed."""
-    inputs = make_inputs(cell, device)
+    inputs = make_inputs(case, device)
     run = _time if device == "cuda" else _rehearse
     results = {
-        c.name: attempt(functools.partial(run, c, inputs)) for c in contenders_for(cell, device)
+        c.name: attempt(functools.partial(run, c, inputs)) for c in contenders_for(case, device)
     }
-    return {**dataclasses.asdict(cell), "logits_bytes": inputs.logits.nbytes, "results": results}
+    return {**dataclasses.asdict(case), "logits_bytes": inputs.logits.nbytes, "results": results}
 
 
 def speedup(record: dict[str, Any], mode: str) -> tuple[float, str] | None:

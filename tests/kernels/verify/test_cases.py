@@ -286,7 +286,7 @@ def test_a_path_may_leap_over_many_nodes(device, set_schedule, name):
     assert out.path.tolist() == [[0, 34, 70] + [-1] * 68]
 
 
-def test_fills_every_cell_of_the_callers_buffers(device):
+def test_fills_every_element_of_the_callers_buffers(device):
     params = sampling_batch(device, temperature=0, logprobs=1)
     buffers = VerifyOutput.empty(1, 3, params)
     out = run(device, certain([[1, 2, 3, 4]]), [[1, 2, 3]], params, max_depth=1, out=buffers)

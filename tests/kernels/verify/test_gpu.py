@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks.verify.cells import Cell, make_inputs
+from benchmarks.verify.cases import Case, make_inputs
 from forerun.config.sampling import SamplingParams
 from forerun.kernels.verify import Feature, SamplingBatch, TokenCounts, sample_drafts, verify
 from tests.kernels.launches import capture
@@ -68,9 +68,9 @@ def test_replay_flags_an_option_that_it_was_captured_without():
     ],
 )
 def test_full_size_calls_repeat_and_agree_with_the_cpu(batch, shape, sampling, method):
-    cell = Cell(151_936, batch, shape, sampling, method, 0.8)
-    inputs = make_inputs(cell, "cuda")
-    parents = inputs.drafts.new_tensor([inputs.parents] * batch) if cell.is_tree else None
+    case = Case(151_936, batch, shape, sampling, method, 0.8)
+    inputs = make_inputs(case, "cuda")
+    parents = inputs.drafts.new_tensor([inputs.parents] * batch) if case.is_tree else None
     tensors = [inputs.logits, inputs.drafts, inputs.positions, parents, inputs.draft_logits]
 
     def tokens(params, logits, drafts, *others):
@@ -82,6 +82,6 @@ def test_full_size_calls_repeat_and_agree_with_the_cpu(batch, shape, sampling, m
     assert not inputs.params.arrivals.any()
 
     few = min(batch, 16)
-    params = sampling_batch("cpu", few, **cell.params.model_dump(exclude={"seed"}))
+    params = sampling_batch("cpu", few, **case.params.model_dump(exclude={"seed"}))
     on_cpu = [tensor if tensor is None else tensor[:few].cpu() for tensor in tensors]
     assert torch.equal(tokens(params, *on_cpu), first[:few].cpu())

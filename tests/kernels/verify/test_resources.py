@@ -42,8 +42,8 @@ def test_one_launch_reads_each_needed_row_once(device, monkeypatch, options, nam
 
 @interpreter_only
 def test_top_p_sweeps_a_heavy_tail_a_few_times(device):
-    ranks = torch.randperm(151_936, generator=torch.Generator().manual_seed(0)) + 1
-    logits = (12 - 1.2 * ranks.log()).bfloat16()[None, None]
+    order = torch.randperm(151_936, generator=torch.Generator().manual_seed(0)) + 1
+    logits = (12 - 1.2 * order.log()).bfloat16()[None, None]
     params = sampling_batch(device, top_p=0.95)
     _, rows = traffic_in_rows(logits, torch.zeros(1, 0, dtype=torch.int32), params)
     # A sweep counts as three rows, since each logit comes with its block's int32 number.

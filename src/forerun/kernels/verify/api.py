@@ -40,7 +40,7 @@ def verify(
 ) -> VerifyOutput:
     """Decides which drafts to keep, and draws the token after them.
 
-    No input is modified and nothing is read back to the host. Index tensors are int32 or int64.
+    No input is modified and nothing is read back to the CPU. Index tensors are int32 or int64.
 
     Args:
         target_logits: [B, N+1, V], raw. Row 0 is the root, and draft `j` has row `j + 1`.

@@ -6,6 +6,7 @@ from typing import get_args
 import torch
 from torch import Tensor
 
+from forerun.kernels.arguments import check_tensor
 from forerun.kernels.verify.batch import Feature, SamplingBatch
 from forerun.kernels.verify.types import MAX_DRAFTS, DraftVocab, Method, Problem, VerifyOutput
 
@@ -93,13 +94,7 @@ def _check(
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but params is on {device}")
-    actual = tensor.shape
-    if actual != shape and (
-        len(actual) != len(shape)
-        or any(size not in (None, got) for size, got in zip(shape, actual, strict=True))
-    ):
-        wanted = ", ".join("any" if size is None else str(size) for size in shape)
-        raise ValueError(f"{name} must have shape [{wanted}], got {list(actual)}")
+    check_tensor(name, tensor, shape)
 
 
 def _check_logits(name: str, logits: Tensor, shape: Shape, device: torch.device) -> None:

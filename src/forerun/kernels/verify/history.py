@@ -55,12 +55,12 @@ class TokenCounts:
         vocab_size = self.counts.shape[1]
         columns = torch.arange(tokens.shape[1], device=tokens.device)
         counted = (columns < lengths[:, None]) & (tokens >= 0) & (tokens < vocab_size)
-        cells = (slots.long()[:, None] * vocab_size + tokens * counted).flatten()
+        indices = (slots.long()[:, None] * vocab_size + tokens * counted).flatten()
         increments = (counted.int() * ONE_OUTPUT).flatten()
         counts = self.counts.view(-1)
 
         def write() -> None:
-            counts.scatter_add_(0, cells, increments)
+            counts.scatter_add_(0, indices, increments)
 
         return write
 

@@ -1,4 +1,4 @@
-"""How the Triton back end shares a call out among programs, and lays out its scratch memory.
+"""How the Triton back end divides a call among programs, and lays out its scratch memory.
 
 No choice here changes a token, but for float32 rounding. The constants are sized for an H100.
 """

@@ -18,7 +18,7 @@ from forerun.kernels.verify.types import DraftVocab, Problem, VerifyOutput
 
 # Requests are taken a few at a time, so that the float32 temporaries stay in the CPU's cache.
 CHUNK_LOGITS = 2**20
-# Chains that fill less than this share of their longest's rows aren't padded to it.
+# Chains that fill less than this fraction of their longest's rows aren't padded to it.
 RAGGED = 0.75
 
 

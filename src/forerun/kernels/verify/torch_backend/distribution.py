@@ -76,10 +76,10 @@ def weigh(logits: Tensor, options: Options) -> tuple[Tensor, Tensor]:
         logits = logits.float()
     values = logits.to(torch.float32, copy=True)
     best = values.amax(1, keepdim=True)
-    by_rank = params.max_top_k > 0
-    weights = (values - best if by_rank else values.sub_(best)).mul_(options.scale).exp2_()
+    has_top_k = params.max_top_k > 0
+    weights = (values - best if has_top_k else values.sub_(best)).mul_(options.scale).exp2_()
 
-    if by_rank:
+    if has_top_k:
         _keep_top_k_then_top_p(weights, values, best, options)
     if params.has_top_p_alone:
         top_p = options[FloatField.TOP_P]

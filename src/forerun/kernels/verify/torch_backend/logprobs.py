@@ -5,7 +5,7 @@ import math
 import torch
 
 from forerun.kernels.verify.torch_backend.requests import Requests, Step
-from forerun.kernels.verify.torch_backend.truncation import ranks
+from forerun.kernels.verify.torch_backend.truncation import sort_keys
 from forerun.kernels.verify.types import VerifyOutput
 
 
@@ -30,7 +30,9 @@ def write_logprobs(requests: Requests, step: Step, out: VerifyOutput, chunk: sli
         out.logprobs[chunk, depth] = own.where(emits, 0)[:, 0]
         if count:
             # The id in the low bits gives a tie to the lower id.
-            order = torch.add(requests.arange(0, requests.vocab_size), ranks(logits), alpha=2**31)
+            order = torch.add(
+                requests.arange(0, requests.vocab_size), sort_keys(logits), alpha=2**31
+            )
             best = order.topk(count, largest=False).indices
             values = logprobs.gather(1, best).where(emits, -math.inf)
             out.top_logprobs[chunk, depth, :count] = values

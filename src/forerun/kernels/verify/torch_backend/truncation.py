@@ -23,7 +23,7 @@ def best_logits(logits: Tensor, count: int) -> Tensor:
     return groups.gather(2, best_groups.expand(-1, _GROUP, -1)).flatten(1).topk(count).values
 
 
-def ranks(logits: Tensor) -> Tensor:
+def sort_keys(logits: Tensor) -> Tensor:
     """Integers from 0 up that fall as `logits` rise, and tie where they tie."""
     # Adding zero makes -0.0 equal 0.0 in its bits too.
     signed, unsigned = _INTEGERS[logits.element_size()]
@@ -39,22 +39,22 @@ def cut_by_mass(logits: Tensor, weights: Tensor, top_p: Tensor) -> Tensor:
 
 
 def _radix_select(logits: Tensor, weights: Tensor, top_p: Tensor) -> Tensor:
-    """Each pass settles one digit of the answer's rank."""
-    rank, width = ranks(logits), 8 * logits.element_size()
-    digit_bits = 16 if rank.shape[1] >= 2**13 else 8 if rank.shape[1] > 2**5 else 4
+    """Each pass settles one digit of the answer's key."""
+    keys, width = sort_keys(logits), 8 * logits.element_size()
+    digit_bits = 16 if keys.shape[1] >= 2**13 else 8 if keys.shape[1] > 2**5 else 4
     # A bin that takes unequal weights needs float64, or its large ones would swallow the small.
     masses = (weights if digit_bits == width else weights.double()).nan_to_num(0)
-    prefix = torch.zeros_like(rank[:, :1])
+    prefix = torch.zeros_like(keys[:, :1])
     for shift in range(width - digit_bits, -1, -digit_bits):
-        digits = rank >> shift if shift else rank
+        digits = keys >> shift if shift else keys
         if shift + digit_bits == width:
-            sums = masses.new_zeros(len(rank), 2**digit_bits).scatter_add_(1, digits, masses)
+            sums = masses.new_zeros(len(keys), 2**digit_bits).scatter_add_(1, digits, masses)
             # The best token weighs 1, and always stays.
             goal = (top_p * sums.cumsum_(1)[:, -1:]).clamp_(min=1)
         else:
-            # Ranks before the prefix go to a bin in front, and those after it to one behind.
+            # Keys before the prefix go to a bin in front, and those after it to one behind.
             digits = (digits - (prefix - 1)).clamp_(0, 2**digit_bits + 1)
-            sums = masses.new_zeros(len(rank), 2**digit_bits + 2).scatter_add_(1, digits, masses)
+            sums = masses.new_zeros(len(keys), 2**digit_bits + 2).scatter_add_(1, digits, masses)
             sums = sums.cumsum_(1)[:, 1:-1].contiguous()
         prefix += torch.searchsorted(sums, torch.minimum(goal, sums[:, -1:]))
         prefix <<= digit_bits if shift else 0

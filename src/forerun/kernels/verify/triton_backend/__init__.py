@@ -24,15 +24,8 @@ _SAMPLING, _TRUNCATION, _EDITS = int(Feature.SAMPLING), int(TRUNCATION), int(EDI
 
 def verify(problem: Problem, out: VerifyOutput) -> None:
     """Fills `out`."""
-    output = Output(out.tokens, out.lengths, out.path, out.error, out.thinking)
-    _launch_verify(problem, output)
-    if out.logprobs is not None:
-        _launch_logprobs(problem, output, out)
-
-
-def _launch_verify(problem: Problem, output: Output) -> None:
-    features, max_depth = int(problem.params.features), problem.max_depth
-    size, width = problem.draft_tokens.shape
+    params, logits, max_depth = problem.params, problem.target_logits, problem.max_depth
+    (size, width), features = problem.draft_tokens.shape, int(params.features)
     is_tree, is_relaxed = problem.parents is not None, problem.relaxed is not None
     # Biases, penalties and a bitmask have one kernel for all sampling options, to compile less.
     is_edited = bool(features & _EDITS) or problem.bitmask is not None
@@ -41,51 +34,45 @@ def _launch_verify(problem: Problem, output: Output) -> None:
         draft = _draft_source(problem.draft_logits, problem.draft_vocab)
     config = schedule.configure(
         target.size if draft is None else max(target.size, draft.size),
-        is_relaxed or is_edited or bool(features & _SAMPLING),
-        is_relaxed or is_edited or bool(features & _TRUNCATION),
-        is_tree,
-        draft is not None,
-        is_edited,
+        sampling=is_relaxed or is_edited or bool(features & _SAMPLING),
+        truncates=is_relaxed or is_edited or bool(features & _TRUNCATION),
+        tree=is_tree,
+        dense=draft is not None,
+        edited=is_edited,
     )
-    rule, signature = _rule(problem), _signature(problem.params)
-    shape = (problem.target_logits.shape[0], width, max_depth)
+    indices = {"positions": problem.positions, "slots": problem.slots, "offsets": problem.offsets}
+    batch = _batch(params, **indices, drafts=problem.draft_tokens, parents=problem.parents)
+    shape = {"num_rows": logits.shape[0], "width": width, "max_depth": max_depth}
+    rows, rule = {"target": target, "draft": draft, **shape}, _rule(problem)
+    output = Output(out.tokens, out.lengths, out.path, out.error, out.thinking)
     nodes = (width if is_tree else max_depth) + 1
+    splits = schedule.count_splits(size * nodes, config)
 
     if draft is not None and problem.method == "block":
-        batch = _batch(problem, size * nodes * config.unit)
-        splits = schedule.count_splits(size * nodes, config)
-        block_ratios_kernel[size * splits, nodes](
-            batch, signature, target, draft, *shape, splits, **_options(config)
-        )
-        block_accept_kernel[size * splits, max(1, max_depth - 1)](
-            batch, signature, target, draft, rule, output, *shape, splits, **_options(config)
-        )
+        common = _common(params, batch, config, size * nodes) | rows | {"splits": splits}
+        block_ratios_kernel[size * splits, nodes](**common)
+        block_accept_kernel[size * splits, max(1, max_depth - 1)](**common, rule=rule, out=output)
     elif schedule.walks_serially(size, nodes, max_depth):
-        batch = _batch(problem, size * config.unit)
-        config = config._replace(registers=schedule.AMPLE_REGISTERS)
-        verify_serial_kernel[size,](
-            batch, signature, target, draft, rule, output, *shape, **_options(config)
-        )
+        common = _common(params, batch, config._replace(registers=schedule.AMPLE_REGISTERS), size)
+        verify_serial_kernel[size,](**common, **rows, rule=rule, out=output)
     else:
-        batch = _batch(problem, size * nodes * config.unit)
-        splits = schedule.count_splits(size * nodes, config)
+        common = _common(params, batch, config, size * nodes) | rows | {"splits": splits}
         skips = int(not is_tree and schedule.skips_rows(size * nodes * splits))
-        verify_parallel_kernel[size * splits, nodes](
-            batch, signature, target, draft, rule, output, *shape, splits, skips, **_options(config)
+        verify_parallel_kernel[size * splits, nodes](**common, rule=rule, out=output, skips=skips)
+
+    if out.logprobs is not None:
+        config = schedule.configure(target.size, sampling=True, truncates=False)
+        splits = schedule.count_splits(size * (max_depth + 1), config)
+        logprobs_kernel[size * splits, max_depth + 1](
+            **_common(params, batch, config, size * (max_depth + 1)),
+            **shape,
+            raw=Source(logits, *_row_strides(logits), target.size),
+            out=output,
+            logprobs=out.logprobs,
+            top_logprobs=out.top_logprobs,
+            top_tokens=out.top_tokens,
+            splits=splits,
         )
-
-
-def _launch_logprobs(problem: Problem, output: Output, out: VerifyOutput) -> None:
-    logits, (size, width) = problem.target_logits, problem.draft_tokens.shape
-    raw, levels = Source(logits, *_row_strides(logits), logits.shape[-1]), problem.max_depth + 1
-    config = schedule.configure(raw.size, sampling=True, truncates=False)
-    batch = _batch(problem, size * levels * config.unit)
-    splits = schedule.count_splits(size * levels, config)
-    buffers = (out.logprobs, out.top_logprobs, out.top_tokens)
-    shape = (logits.shape[0], width, problem.max_depth)
-    logprobs_kernel[size * splits, levels](
-        batch, _signature(problem.params), raw, output, *buffers, *shape, splits, **_options(config)
-    )
 
 
 def sample_drafts(
@@ -102,60 +89,34 @@ def sample_drafts(
     draft = _draft_source(logits, vocab)
     sampling, truncates = bool(features & _SAMPLING), bool(features & _TRUNCATION)
     config = schedule.configure(draft.size, sampling, truncates, edited=vocab is not None)
-    batch = _requests(params, positions, slots, None, out, None, size * config.unit)
-    splits = schedule.count_splits(size, config)
+    batch = _batch(params, positions=positions, slots=slots, offsets=None, drafts=out, parents=None)
+    common, splits = _common(params, batch, config, size), schedule.count_splits(size, config)
     sample_drafts_kernel[size * splits,](
-        batch, _signature(params), draft, out, stream, splits, **_options(config)
+        **common, draft=draft, tokens=out, noise_stream=stream, splits=splits
     )
 
 
-def _options(config: schedule.Config) -> dict[str, object]:
-    # A logit must come out the same each time it is read, and a sum the same in every thread.
-    # Fusing multiplies into adds would leave both to the compiler.
+def _batch(params: SamplingBatch, **indices: Tensor | None) -> Batch:
+    tensors = {name: None if each is None else _aligned(each) for name, each in indices.items()}
+    tables = {"floats": params.floats, "ints": params.ints, "arrivals": params.arrivals}
+    return Batch(**tables, **tensors, num_slots=params.num_slots, scratch=None)
+
+
+def _common(
+    params: SamplingBatch, batch: Batch, config: schedule.Config, nodes: int
+) -> dict[str, object]:
+    """What every kernel takes, with scratch memory for `nodes` in flight."""
+    scratch = torch.empty(nodes * config.unit, dtype=torch.float32, device=params.device)
     return {
+        "batch": batch._replace(scratch=scratch),
+        "signature": int(params.features) | params.num_logprobs << FEATURE_BITS.value,
         "config": config,
         "num_warps": 8,
         "maxnreg": config.registers,
+        # A logit must come out the same each time it is read, and a sum the same in every thread.
+        # Fusing multiplies into adds would leave both to the compiler.
         "enable_fp_fusion": False,
     }
-
-
-def _batch(problem: Problem, scratch_size: int) -> Batch:
-    return _requests(
-        problem.params,
-        problem.positions,
-        problem.slots,
-        problem.offsets,
-        problem.draft_tokens,
-        problem.parents,
-        scratch_size,
-    )
-
-
-def _requests(
-    params: SamplingBatch,
-    positions: Tensor,
-    slots: Tensor | None,
-    offsets: Tensor | None,
-    drafts: Tensor,
-    parents: Tensor | None,
-    scratch_size: int,
-) -> Batch:
-    indices = (positions, slots, offsets, drafts, parents)
-    return Batch._make(
-        (
-            params.floats,
-            params.ints,
-            params.num_slots,
-            *[None if tensor is None else _aligned(tensor) for tensor in indices],
-            params.arrivals,
-            torch.empty(scratch_size, dtype=torch.float32, device=params.device),
-        )
-    )
-
-
-def _signature(params: SamplingBatch) -> int:
-    return int(params.features) | params.num_logprobs << FEATURE_BITS.value
 
 
 def _aligned(tensor: Tensor) -> Tensor:
@@ -177,11 +138,11 @@ def _target_source(problem: Problem, is_edited: bool) -> Source:
         logits,
         *_row_strides(logits),
         logits.shape[-1],
-        None,
-        biases,
-        counts,
-        bitmask,
-        *mask_strides,
+        biases=biases,
+        counts=counts,
+        bitmask=bitmask,
+        mask_request_stride=mask_strides[0],
+        mask_row_stride=mask_strides[1],
     )
 
 

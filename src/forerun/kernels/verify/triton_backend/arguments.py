@@ -14,7 +14,15 @@ FEATURE_BITS = tl.constexpr(8)
 """A kernel's `signature` has the batch's features in these low bits, then its `num_logprobs`."""
 
 kernel = triton.jit(
-    do_not_specialize=["signature", "num_rows", "width", "max_depth", "splits", "skips", "stream"]
+    do_not_specialize=[
+        "signature",
+        "num_rows",
+        "width",
+        "max_depth",
+        "splits",
+        "skips",
+        "noise_stream",
+    ]
 )
 
 

@@ -142,7 +142,7 @@ def _sum_residual(
     splits: tl.tensor,
     config: tl.constexpr,
 ) -> tl.tensor:
-    """One share of the sum of (carried * p - q)+."""
+    """One split's part of the sum of (carried * p - q)+."""
     p, q = _load_distribution(row.unit), _load_distribution(row.unit + 3)
     factor = carried * q.total / p.total
     size: tl.constexpr = config.tile * BLOCK
@@ -162,12 +162,12 @@ def _longest_passing(
     request: Request, units: tl.tensor, splits: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
     count, node = 0, request.max_depth
-    shares = tl.arange(0, 32)
+    indices = tl.arange(0, 32)
     while node > count:
         threshold = _carried(units, node, config)
         if _depends_on_residual(request, units, node, config):
             sums = units + node * config.unit + _PARTIAL_SUMS
-            spare = tl.sum(tl.load(sums + shares, shares < splits, 0.0))
+            spare = tl.sum(tl.load(sums + indices, indices < splits, 0.0))
             threshold = spare / (spare + (1 - threshold))
         count = tl.where(acceptance_uniform(request, node - 1) < threshold, node, 0)
         node -= 1

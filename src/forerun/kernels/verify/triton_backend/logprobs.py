@@ -40,37 +40,37 @@ def logprobs_kernel(
     """Grid (B * splits, max_depth + 1). Reads the row that emitted each token."""
     request = open_request(batch, signature, tl.program_id(0) // splits, num_rows, width, max_depth)
     depth, split, count = tl.program_id(1), tl.program_id(0) % splits, signature >> FEATURE_BITS
-    first_cell = request.index * (width + 1)
+    first_place = request.index * (width + 1)
     # The stand-in token of a request in error has no probability.
     failed = tl.load(out.error + request.index) != 0
     reported = tl.load(out.lengths + request.index) - tl.where(failed, 1, 0)
 
     if split == 0:
-        ranks = tl.arange(0, 32)
+        columns = tl.arange(0, 32)
         for unused in range(reported + depth, width + 1, max_depth + 1):
-            cell = first_cell + unused
-            tl.store(logprobs + cell, 0.0)
-            tl.store(top_logprobs + cell * count + ranks, -float("inf"), ranks < count)
-            tl.store(top_tokens + cell * count + ranks, -1, ranks < count)
+            place = first_place + unused
+            tl.store(logprobs + place, 0.0)
+            tl.store(top_logprobs + place * count + columns, -float("inf"), columns < count)
+            tl.store(top_tokens + place * count + columns, -1, columns < count)
 
     if depth < reported:
-        cell, number = first_cell + depth, request.index * (max_depth + 1) + depth
+        place, number = first_place + depth, request.index * (max_depth + 1) + depth
         unit = batch.scratch + number * config.unit
         summary, log2_e = unit + config.target_summary_at, tl.cast(1.4426950408889634, tl.float32)
-        node = tl.load(out.path + cell)
+        node = tl.load(out.path + place)
         row = Row(request, node, depth, request.first_row + node, log2_e, unit, summary)
         summarise(raw, row, split, splits, config)
         if arrives_last(batch.arrivals + number, splits):
             tops = load_tops(raw, row, config)
             best = tl.max(tops)
             log_total = tl.log(tl.sum(load_masses(raw, row, tops, best, config)))
-            own = read_one(raw, row, tl.load(out.tokens + cell), config)
-            tl.store(logprobs + cell, own - best - log_total)
+            own = read_one(raw, row, tl.load(out.tokens + place), config)
+            tl.store(logprobs + place, own - best - log_total)
             logit, token = float("inf"), -1
-            for rank in range(count):
+            for column in range(count):
                 logit, token, tops = _take_next_best(raw, row, tops, logit, token, config)
-                tl.store(top_logprobs + cell * count + rank, logit - best - log_total)
-                tl.store(top_tokens + cell * count + rank, token)
+                tl.store(top_logprobs + place * count + column, logit - best - log_total)
+                tl.store(top_tokens + place * count + column, token)
 
 
 @triton.jit

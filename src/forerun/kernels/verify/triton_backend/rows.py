@@ -127,17 +127,17 @@ def _penalise(
 def tile_span(
     size: tl.tensor, split: tl.tensor, splits: tl.tensor, config: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The first tile of one of `splits` shares of a row, and the one after its last."""
+    """The first tile of one of a row's `splits`, and the one after its last."""
     tiles = (size + (config.tile * BLOCK - 1)) // (config.tile * BLOCK)
-    share = (tiles + splits - 1) // splits
-    return split * share, tl.minimum(split * share + share, tiles)
+    length = (tiles + splits - 1) // splits
+    return split * length, tl.minimum(split * length + length, tiles)
 
 
 @triton.jit
 def summarise(
     source: Source, row: Row, split: tl.tensor, splits: tl.tensor, config: tl.constexpr
 ) -> None:
-    """Streams one share of the row into its summary. A NaN is recorded as a best logit of +inf."""
+    """Streams one split of the row into its summary. A NaN is recorded as a best logit of +inf."""
     # Every block's first quarter, then every block's second, and so on. A thread then holds
     # 32 logits of one block, and few values cross threads.
     pieces = tl.arange(0, 4 * config.tile)

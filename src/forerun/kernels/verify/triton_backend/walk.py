@@ -61,7 +61,7 @@ def verify_parallel_kernel(
 ) -> None:
     """Grid (B * splits, nodes). Every node is decided, whether or not the walk will reach it.
 
-    The last program to summarise its share of a node decides that node. The last to decide a
+    The last program to summarise its split of a node decides that node. The last to decide a
     node of a request follows the decisions from the root. With `skips`, a chain's programs do
     nothing once an earlier node is known to stop the walk, which saves time and changes no result.
     """
@@ -76,7 +76,7 @@ def verify_parallel_kernel(
     if _is_needed(counters + 1, nodes - node, depth, skips):
         summarise_node(target, draft, row, draft_row, tl.program_id(0) % splits, splits, config)
     if arrives_last(counters + 2 + node, splits):
-        # The mark only grows, so if any share was skipped, this is skipped too.
+        # The mark only grows, so if any split was skipped, this is skipped too.
         if _is_needed(counters + 1, nodes - node, depth, skips):
             token, child = decide(target, draft, rule, row, draft_row, config)
             outcome = row.unit.to(tl.pointer_type(tl.int32))
@@ -133,9 +133,9 @@ def emit(
     node: tl.tensor,
     token: tl.tensor,
 ) -> None:
-    cell = request.index * (width + 1) + depth
-    tl.store(out.tokens + cell, tl.maximum(token, 0))
-    tl.store(out.path + cell, node)
+    place = request.index * (width + 1) + depth
+    tl.store(out.tokens + place, tl.maximum(token, 0))
+    tl.store(out.path + place, node)
 
 
 @triton.jit

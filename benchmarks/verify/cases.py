@@ -1,4 +1,4 @@
-"""The grid, and the inputs of each cell."""
+"""The grid, and the inputs of each case."""
 
 import functools
 import heapq
@@ -31,8 +31,8 @@ DENSE_TOP_PROBABILITY = 0.4
 
 
 @dataclass(frozen=True)
-class Cell:
-    """`match` cells have one-hot drafts, and the other methods dense ones."""
+class Case:
+    """`match` cases have one-hot drafts, and the other methods dense ones."""
 
     vocab: int
     batch: int
@@ -63,18 +63,18 @@ def grid(
     batches: Sequence[int] = BATCHES,
     shapes: Sequence[str] = SHAPES,
     acceptances: Sequence[float] = ACCEPTANCES,
-) -> list[Cell]:
+) -> list[Case]:
     methods: tuple[Method, ...] = ("match", "rejection", "block")
     axes = itertools.product(vocabs, batches, shapes, SAMPLINGS, methods, acceptances)
-    cells = itertools.starmap(Cell, axes)
-    return [c for c in cells if c.method == "match" or not (c.is_tree or c.sampling == "greedy")]
+    cases = itertools.starmap(Case, axes)
+    return [c for c in cases if c.method == "match" or not (c.is_tree or c.sampling == "greedy")]
 
 
 @dataclass(frozen=True)
 class Inputs:
     """What every contender starts from, as `verify` takes it. `parents` is given for chains too."""
 
-    cell: Cell
+    case: Case
     logits: Tensor
     drafts: Tensor
     parents: list[int]
@@ -84,63 +84,63 @@ class Inputs:
     positions: Tensor
 
 
-def make_inputs(cell: Cell, device: str, dtype: torch.dtype = torch.bfloat16) -> Inputs:
+def make_inputs(case: Case, device: str, dtype: torch.dtype = torch.bfloat16) -> Inputs:
     """Each row is a Zipf law over shuffled ids, whose best logit is set to give the acceptance.
 
     That is the chance of a node's first child. Its siblings hold the next best tokens.
     """
     generator = torch.Generator().manual_seed(0)
-    parents, ranks, depth = _topology(cell)
-    order = torch.randperm(cell.vocab, generator=generator)
-    shifts = torch.randint(cell.vocab, (cell.batch, cell.num_drafts + 1), generator=generator)
-    requests = [cell.params.model_copy(update={"seed": seed}) for seed in range(cell.batch)]
+    parents, places, depth = _topology(case)
+    order = torch.randperm(case.vocab, generator=generator)
+    shifts = torch.randint(case.vocab, (case.batch, case.num_drafts + 1), generator=generator)
+    requests = [case.params.model_copy(update={"seed": seed}) for seed in range(case.batch)]
     params = SamplingBatch.from_params(requests, device)
-    positions = torch.full((cell.batch,), 100, dtype=torch.int32, device=device)
+    positions = torch.full((case.batch,), 100, dtype=torch.int32, device=device)
 
-    def rows(by_rank: Tensor, shifts: Tensor) -> Tensor:
-        shuffled = by_rank[order.argsort()].to(device, dtype).repeat(2)
-        return shuffled.unfold(0, cell.vocab, 1)[(cell.vocab - shifts).to(device)]
+    def rows(falling: Tensor, shifts: Tensor) -> Tensor:
+        shuffled = falling[order.argsort()].to(device, dtype).repeat(2)
+        return shuffled.unfold(0, case.vocab, 1)[(case.vocab - shifts).to(device)]
 
-    target, draft = _laws(cell.vocab, cell.sampling, cell.method == "match", cell.acceptance)
+    target, draft = _laws(case.vocab, case.sampling, case.method == "match", case.acceptance)
     draft_logits = None
-    if cell.method == "match":
-        choices = torch.tensor(ranks).repeat(cell.batch, 1)
-        if cell.sampling == "greedy":
-            wrong = torch.rand(choices.shape, generator=generator) >= cell.acceptance
+    if case.method == "match":
+        choices = torch.tensor(places).repeat(case.batch, 1)
+        if case.sampling == "greedy":
+            wrong = torch.rand(choices.shape, generator=generator) >= case.acceptance
             choices[wrong & (choices == 0)] = 9
-        drafts = ((order[choices] + shifts[:, parents]) % cell.vocab).int().to(device)
+        drafts = ((order[choices] + shifts[:, parents]) % case.vocab).int().to(device)
     else:
         draft_logits = rows(draft, shifts[:, :-1])
         columns = [
-            sample_drafts(draft_logits[:, j], params, positions + j, cell.method, depth=j)
-            for j in range(cell.num_drafts)
+            sample_drafts(draft_logits[:, j], params, positions + j, case.method, depth=j)
+            for j in range(case.num_drafts)
         ]
         drafts = torch.stack(columns, 1)
     logits = rows(target, shifts)
-    return Inputs(cell, logits, drafts, parents, depth, draft_logits, params, positions)
+    return Inputs(case, logits, drafts, parents, depth, draft_logits, params, positions)
 
 
-def _topology(cell: Cell) -> tuple[list[int], list[int], int]:
-    """Each draft's parent and its rank among its siblings, and the depth. Trees grow best first."""
-    if not cell.is_tree:
-        return list(range(cell.num_drafts)), [0] * cell.num_drafts, cell.num_drafts
+def _topology(case: Case) -> tuple[list[int], list[int], int]:
+    """Each draft's parent and place among its siblings, and the depth. Trees grow best first."""
+    if not case.is_tree:
+        return list(range(case.num_drafts)), [0] * case.num_drafts, case.num_drafts
     parents: list[int] = []
-    ranks, depths = [], [0]
+    places, depths = [], [0]
     frontier = [(0.0, 0, 0)]
-    while len(parents) < cell.num_drafts:
-        cost, parent, rank = heapq.heappop(frontier)
+    while len(parents) < case.num_drafts:
+        cost, parent, place = heapq.heappop(frontier)
         parents.append(parent)
-        ranks.append(rank)
+        places.append(place)
         depths.append(depths[parent] + 1)
         heapq.heappush(frontier, (cost - math.log(0.6), len(parents), 0))
-        if rank < 3:
-            heapq.heappush(frontier, (cost - math.log(0.35), parent, rank + 1))
-    return parents, ranks, max(depths)
+        if place < 3:
+            heapq.heappush(frontier, (cost - math.log(0.35), parent, place + 1))
+    return parents, places, max(depths)
 
 
 @functools.cache
 def _laws(vocab: int, sampling: str, one_hot: bool, acceptance: float) -> tuple[Tensor, Tensor]:
-    """The target's logits by rank, and a dense drafter's, which overrates the best token."""
+    """The target's logits by place, and a dense drafter's, which overrates the best token."""
     zipf = 12 - ZIPF_EXPONENT * torch.arange(1, vocab + 1).log()
     options = Options.of(SamplingBatch.from_params([SAMPLINGS[sampling]]), slice(None))
 
