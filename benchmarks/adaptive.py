@@ -81,13 +81,13 @@ def _randomised(drafter: torch.nn.Module) -> torch.nn.Module:
 def steer(llm: LLM, texts: Tensor) -> None:
     """Has the request in each slot write that row of `texts` [batch, positions].
 
-    In bfloat16, engines part at near-ties, and one would then get an easier text than another.
+    In bfloat16, engines diverge at near-ties, and one would then get an easier text than another.
     """
     target_pass = llm.core.runner.target_pass
 
     def steered(step: SpecMetadata) -> tuple[Any, ...]:
         arguments = target_pass(step)
-        logits, rows = arguments[3], step.logit_rows
+        logits, rows = arguments[1], step.logit_rows
         wanted = texts[step.slots[step.layout.requests[rows]], step.position_ids[rows] + 1, None]
         logits.scatter_add_(1, wanted, (STEERING_BIAS * (wanted > 0)).to(logits.dtype))
         return arguments

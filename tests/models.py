@@ -137,6 +137,12 @@ def tiny_llm(worker=None, model=None, *, config=(), device=None, **options):
     return LLM(target, type(CONFIGS[worker])(**settings), **options)
 
 
+def scheduled_work(llm):
+    """Each request's `Work` in the engine's next step."""
+    batch = llm.core.scheduler.schedule()
+    return [llm.core.speculator.next_work(request.result, rows) for request, rows in batch.items()]
+
+
 def random_prompts(lengths, seed=0, vocab=VOCAB):
     generator = torch.Generator().manual_seed(seed)
     return [torch.randint(vocab, (n,), generator=generator).tolist() for n in lengths]

@@ -38,7 +38,7 @@ def test_resolution(layers, asked, vanilla, mode, drafts, warns):
     assert (resolved.mode, resolved.max_draft_len, len(caught)) == (mode, drafts, warns)
     assert resolved.num_nextn_predict_layers == layers
     assert config.max_draft_len == asked
-    assert not isinstance(resolved, MTPDecodingConfig)
+    assert type(resolved) is MTPDecodingConfig
     with pytest.raises(ValidationError, match="frozen"):
         resolved.max_draft_len = 9
 

@@ -12,7 +12,9 @@ from forerun.config import (
     load_decoding_config,
 )
 from forerun.kernels.verify import SamplingBatch, sample_drafts, verify
+from forerun.speculator import Speculator
 from forerun.workers import (
+    DraftingWorker,
     DSparkWorker,
     MTPEagleDynamicTreeWorker,
     MTPEagleWorker,
@@ -32,6 +34,7 @@ __all__ = [
     "DSparkDecodingConfig",
     "DSparkWorker",
     "DecodingConfig",
+    "DraftingWorker",
     "MTPDecodingConfig",
     "MTPEagleDynamicTreeWorker",
     "MTPEagleWorker",
@@ -41,6 +44,7 @@ __all__ = [
     "SamplingBatch",
     "SamplingParams",
     "SpecWorkerBase",
+    "Speculator",
     "get_spec_worker",
     "load_decoding_config",
     "register_worker",

@@ -83,7 +83,7 @@ def test_a_cpu_has_no_graphs():
 def test_a_warm_shape_runs_no_python(graph_device, no_grad):
     llm, calls = small("eagle", graph_device, config={"use_rejection_sampling": True}), []
     llm.worker.register_forward_pre_hook(lambda *arguments: calls.append(1))
-    shape = llm.core.runner.shape([Work(slot, Phase.DECODE, 5, 3) for slot in range(2)], 2, 3)
+    shape = llm.core.speculator.shape([Work(slot, Phase.DECODE, 5, 3) for slot in range(2)], 2, 3)
     llm.core.runner.warm_up(shape)
     assert len(calls) == 2
     assert llm.core.runner.execute(shape).new_tokens_lens.min() >= 1

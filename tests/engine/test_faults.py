@@ -9,7 +9,7 @@ import torch
 from forerun import SamplingParams
 from forerun.testing import FailingAllocation, no_read_back
 from tests.engine.soak import soak
-from tests.models import CONFIGS, random_prompts, tiny_llm, token_ids
+from tests.models import CONFIGS, random_prompts, scheduled_work, tiny_llm, token_ids
 from tests.references import record_drafts
 
 PROMPTS = random_prompts([3, 18, 9])
@@ -53,7 +53,7 @@ def test_a_decode_step_reads_nothing_back(worker):
     for request in zip(PROMPTS, PARAMS, strict=True):
         llm.submit(*request)
     llm.step()
-    shape = llm.core.runner.shape([work for _, work in llm.core.scheduler.schedule()], 3, 2)
+    shape = llm.core.speculator.shape(scheduled_work(llm), 3, 2)
     work = torch.tensor(shape.work)
     with torch.no_grad(), no_read_back():
         output = llm.core.runner.forward(shape, work)

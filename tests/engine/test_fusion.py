@@ -111,7 +111,9 @@ def test_a_fused_drafter_drafts_the_same(worker):
         llm = LLM(target, CONFIGS[worker], draft_model=drafter)
         # Below full depth, a fused layer only fills its cache.
         depths = itertools.cycle([0, 1, 3, 3])
-        llm.core.draft_scheduler.plan = lambda batch, depths=depths: DraftPlan(next(depths), None)
+        llm.core.speculator.draft_scheduler.plan = lambda batch, depths=depths: DraftPlan(
+            next(depths), None
+        )
         records = record_drafts(llm)
         llm.generate(PROMPTS, PARAMS)
         drafts.append([(each.tokens[i], each.survival[i]) for _, i, each in records])

@@ -6,8 +6,7 @@ import random
 import pytest
 import torch
 
-from forerun import SamplingParams
-from forerun.engine.launched import LaunchedStep
+from forerun import SamplingParams, Speculator
 from forerun.host import DraftPlan
 from forerun.testing import FailingAllocation
 from tests.engine.test_graphs import graphed_llm
@@ -27,14 +26,14 @@ def pipelined(worker, device, **options):
     """An engine, and for each step that it launches, whether that was ahead."""
     model = tiny_model(dtype=dtype_for(device), num_hidden_layers=1)
     llm, ahead = graphed_llm(worker, device, model, **options), []
-    launch = llm.core.runner.launch
+    launch = llm.core._pipeline._launch
 
-    def spy(batch, drafting, after=None):
-        step = launch(batch, drafting, after)
+    def spy(batch, after=None):
+        step = launch(batch, after)
         ahead.append(after is not None)
         return step
 
-    llm.core.runner.launch = spy
+    llm.core._pipeline._launch = spy
     return llm, ahead
 
 
@@ -84,8 +83,10 @@ def test_a_drafter_catches_up_on_steps_that_it_sat_out_in_flight(worker, native_
     (llm, ahead), survivals = pipelined(worker, native_device), []
     for each in (llm, eager(native_device, worker, draft_model=llm.draft_model)):
         plans = iter([(0, 0)] * 6 + [(3, None)] * 2)
-        each.core.draft_scheduler.plan = lambda batch, plans=plans: DraftPlan(*next(plans))
-        each.core.draft_scheduler.observe = lambda _, out: survivals.append(
+        each.core.speculator.draft_scheduler.plan = lambda batch, plans=plans: DraftPlan(
+            *next(plans)
+        )
+        each.core.speculator.draft_scheduler.observe = lambda _, out: survivals.append(
             out.next_drafts.survival
         )
         each.worker.config = each.worker.config.model_copy(update={"adaptive_draft_len": True})
@@ -99,8 +100,8 @@ def test_a_drafter_catches_up_on_steps_that_it_sat_out_in_flight(worker, native_
 
 def test_the_next_step_is_launched_before_this_one_is_recorded(native_device, monkeypatch):
     llm, events = pipelined(None, native_device)
-    record = LaunchedStep.record
-    monkeypatch.setattr(LaunchedStep, "record", lambda *a: (events.append("record"), record(*a)))
+    record = Speculator.record
+    monkeypatch.setattr(Speculator, "record", lambda *a: events.append("record") or record(*a))
     llm.generate(PROMPTS[0], SamplingParams(max_tokens=4))
     # Nothing follows a prefill, or a step that is sure to be the last.
     assert events == [False, "record", False, True, "record", True, "record", "record"]
@@ -110,7 +111,7 @@ def test_the_next_step_is_launched_before_this_one_is_recorded(native_device, mo
 def test_pages_of_requests_that_end_in_flight_serve_later_ones(worker, native_device):
     llm, ahead = pipelined(worker, native_device)
     plans = itertools.cycle([(3, None), (0, 0), (0, 0), (2, 2)])
-    llm.core.draft_scheduler.plan = lambda batch: DraftPlan(*next(plans))
+    llm.core.speculator.draft_scheduler.plan = lambda batch: DraftPlan(*next(plans))
     prompts = random_prompts([14, 15], seed=1)
     stops = SamplingParams(seed=1, min_tokens=14, stop_token_ids=range(24))
     aborted, stopped = llm.submit(prompts[0], PENALISED), llm.submit(prompts[1], stops)
@@ -123,7 +124,7 @@ def test_pages_of_requests_that_end_in_flight_serve_later_ones(worker, native_de
 
     longer = [one.prompt_token_ids + one.token_ids for one in (aborted, stopped)]
     greedy = SamplingParams(temperature=0, max_tokens=8)
-    del llm.core.draft_scheduler.plan
+    del llm.core.speculator.draft_scheduler.plan
     results = llm.generate(longer, greedy)
     expected = eager(native_device, worker).generate(longer, greedy)
     assert [one.stats.cached_prompt_tokens for one in results] == [16, 16]
@@ -183,7 +184,7 @@ def test_running_out_of_memory_anywhere_loses_and_doubles_nothing(native_device)
             while trace := trace.tb_next:
                 stages.add(trace.tb_frame.f_code.co_name)
     assert token_ids(results) == token_ids(eager(native_device).generate(PROMPTS[::2], params))
-    assert {"read_back", "launch"} <= stages
+    assert {"read_back", "_launch"} <= stages
     assert any(ahead)
 
 
@@ -195,7 +196,7 @@ def test_an_interrupt_drops_the_step_in_flight(native_device, monkeypatch):
     result = llm.submit(PROMPTS[0], PENALISED)
     step_until_ahead(llm, ahead)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(LaunchedStep, "record", interrupt)
+        patch.setattr(Speculator, "record", interrupt)
         llm.step()
     drain(llm)
     assert [result.token_ids] == token_ids(eager(native_device).generate(PROMPTS[0], PENALISED))

@@ -40,7 +40,7 @@ def disturbed_run(target):
     llm = make_llm(target, "eagle", adaptive_draft_len=True, use_rejection_sampling=True)
     rank, log = target.ranks.rank, []
     torch.manual_seed(rank)
-    llm.core.draft_scheduler._cost = lambda batch, drafts, depth: (
+    llm.core.speculator.draft_scheduler._cost = lambda batch, drafts, depth: (
         20 + (drafts + depth) * (0.1 + 50 * rank)
     )
     llm.draft_model.register_forward_hook(lambda _, inputs, out: out + 0.2 * torch.randn_like(out))

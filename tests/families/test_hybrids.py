@@ -8,7 +8,7 @@ from forerun.checkpoints.target import Target
 from forerun.host import DraftPlan, Phase, Work
 from forerun.testing.probes import FailingAllocation, capture_on_cpu, no_read_back
 from tests.families.published import HYBRIDS, LAYOUTS
-from tests.models import CONFIGS, random_prompts, token_ids, transformers_greedy
+from tests.models import CONFIGS, random_prompts, scheduled_work, token_ids, transformers_greedy
 
 PROMPTS = random_prompts([3, 8, 21], seed=1)
 GREEDY = SamplingParams(temperature=0, max_tokens=16)
@@ -24,7 +24,7 @@ def decoding(llm, prompts=PROMPTS):
     for tensor in states_of(llm):
         tensor.fill_(7)
     llm.step()
-    return results, [work for _, work in llm.core.scheduler.schedule()]
+    return results, scheduled_work(llm)
 
 
 @pytest.mark.parametrize("family", HYBRIDS)
@@ -53,7 +53,7 @@ def test_ragged_budgets_draftless_steps_and_sampling(family, published):
     for worker in ["eagle", "tree", "ngram"]:
         llm = LLM(target, CONFIGS[worker], prefill_chunk_size=9)
         plans = iter([(3, 4), (3, 7), (0, 0), (0, 0), (2, None), (3, 1), (3, 5)] * 9)
-        llm.core.draft_scheduler.plan = lambda size, plans=plans: DraftPlan(*next(plans))
+        llm.core.speculator.draft_scheduler.plan = lambda size, plans=plans: DraftPlan(*next(plans))
         results = llm.generate(PROMPTS, params)
         assert token_ids(results) == token_ids(expected), worker
         for ours, theirs in zip(results, expected, strict=True):
@@ -98,8 +98,8 @@ def test_a_padded_step_reads_nothing_back_and_spares_idle_slots(family, publishe
     _, work = decoding(llm)
     idle, *busy = sorted(work)
     before = [tensor[idle.slot].clone() for tensor in states_of(llm)]
-    padding = Work(llm.core.runner.table.padding_slot, Phase.PADDING, 0, 1)
-    shape = llm.core.runner.shape([*busy, padding, padding], 3, 9)
+    padding = Work(llm.core.table.padding_slot, Phase.PADDING, 0, 1)
+    shape = llm.core.speculator.shape([*busy, padding, padding], 3, 9)
     rows = torch.tensor(shape.work)
     with no_read_back():
         output = llm.core.runner.forward(shape, rows)

@@ -20,6 +20,8 @@ from forerun import (
     register_worker,
 )
 from forerun.config import DecodingConfig
+from forerun.testing import ToyHost, toy_host
+from forerun.testing.toy_model import ToyAttention
 from tests.models import tiny_llm
 
 CONFIG = DecodingConfig()
@@ -59,6 +61,7 @@ class Deaf(Calls):
         ((MTPEagleWorker,), {"__call__": print}),
         ((ForwardMixin, Calls), {}),
         ((CallMixin, Calls), {}),
+        ((Deaf,), {"forward": print}),
     ],
 )
 def test_a_class_statement_cannot_displace_forward(bases, body):
@@ -69,12 +72,6 @@ def test_a_class_statement_cannot_displace_forward(bases, body):
 def test_a_mixin_listed_last_displaces_nothing():
     worker = type("Fine", (Calls, ForwardMixin), {})(CONFIG)
     assert run(worker, SimpleNamespace(spec_dec_fields=()), lambda metadata: 5) == 5
-
-
-def test_construction_catches_a_parent_that_skips_the_hook():
-    rogue = type("Rogue", (Deaf,), {"forward": print})
-    with pytest.raises(TypeError, match=r"Rogue.*_forward_impl"):
-        rogue(CONFIG)
 
 
 @pytest.mark.parametrize("owner", [SpecWorkerBase, Calls, Calls(CONFIG)])
@@ -178,8 +175,14 @@ def test_every_module_imports_and_every_worker_constructs():
         MTPDecodingConfig(use_dynamic_tree=True).resolve(1),
         DSparkDecodingConfig().resolve(7),
     ]
-    ours = {cls for cls in SpecWorkerBase.__subclasses__() if "forerun.workers" in cls.__module__}
-    assert {type(get_spec_worker(config)) for config in configs} == ours
+    assert [type(get_spec_worker(config)).__name__ for config in configs] == [
+        "PlainWorker",
+        "NGramWorker",
+        "MTPEagleWorker",
+        "MTPWorker",
+        "MTPEagleDynamicTreeWorker",
+        "DSparkWorker",
+    ]
 
 
 def test_importing_forerun_loads_nothing_of_the_hf_extra():
@@ -206,3 +209,90 @@ def test_registration_links_only_the_users_own_config():
     assert type(get_spec_worker(NGramDecodingConfig())) is forerun.NGramWorker
     with pytest.raises(TypeError, match="subclass"):
         register_worker(NGramDecodingConfig)
+
+
+@pytest.mark.parametrize("name", ["forward", "__call__"])
+def test_a_mixin_that_gains_an_entry_point_later_displaces_nothing(name):
+    class Mixin:
+        pass
+
+    worker, metadata = type("Late", (Mixin, Calls), {})(CONFIG), host_metadata()
+    setattr(Mixin, name, lambda self, *arguments: arguments[6](arguments[4]))
+    run(worker, metadata, vandalise)
+    assert metadata.count == 2
+
+
+GROWTH = {
+    "resize_": lambda tensor: tensor.resize_(4096).fill_(9),
+    "resize_as_": lambda tensor: tensor.resize_as_(torch.empty(4096)).fill_(9),
+    "out": lambda tensor: torch.full((4096,), 9, out=tensor.resize_(0)),
+    "a view": lambda tensor: tensor[:2].resize_(4096).fill_(9),
+}
+
+
+@pytest.mark.parametrize("growth", GROWTH)
+def test_a_tensor_that_grew_comes_back_at_its_address(growth, native_device):
+    lengths = torch.arange(4, device=native_device)
+    metadata = SimpleNamespace(lengths=lengths, spec_dec_fields=["lengths"])
+    address, view = lengths.data_ptr(), lengths[1:]
+    grown = run(Calls(CONFIG), metadata, lambda own: GROWTH[growth](own.lengths).sum())
+    assert grown == 9 * 4096
+    assert (lengths.data_ptr(), view.data_ptr()) == (address, address + 8)
+    assert lengths.tolist() == [0, 1, 2, 3]
+
+
+def test_an_output_that_fits_still_reaches_the_hosts_other_views():
+    lengths = torch.arange(4)
+    view = lengths[1:]
+
+    def action(metadata):
+        torch.add(metadata.lengths, 1, out=metadata.lengths)
+        return view.tolist()
+
+    metadata = SimpleNamespace(lengths=lengths, spec_dec_fields=["lengths"])
+    assert run(Calls(CONFIG), metadata, action) == [2, 3, 4]
+    assert view.tolist() == [1, 2, 3]
+
+
+class InPlaceAttention(ToyAttention):
+    """Keeps its rows' cells in one buffer, as a host with graphs of its own would."""
+
+    spec_dec_fields = ("_layout", "cells")
+
+    def __init__(self, caches, layout):
+        self.cells = torch.empty(0, dtype=torch.long, device=caches.device)
+        super().__init__(caches, layout)
+
+    @property
+    def layout(self):
+        return self._layout
+
+    @layout.setter
+    def layout(self, layout):
+        self._layout = layout
+        torch.add(layout.cells, 0, out=self.cells.resize_(0))
+
+    def store(self, cache, rows):
+        slots = self.layout.slots[self.layout.requests]
+        self.caches[cache, slots, self.cells.where(self.layout.is_real, -1)] = rows
+
+
+def test_a_declared_tensor_is_restored_after_real_steps(monkeypatch):
+    host = ToyHost()
+    config = MTPDecodingConfig(max_draft_len=3, use_dynamic_tree=True).resolve(1)
+    worker, drafter, grew = get_spec_worker(config), host.model.mtp_drafter(), []
+    subject = host.subject(worker, drafter)
+    expected = subject.trace()
+    monkeypatch.setattr(toy_host, "ToyAttention", InPlaceAttention)
+
+    def around(call, metadata, step):
+        address, cells = metadata.cells.data_ptr(), metadata.cells.tolist()
+        with drafter.register_forward_hook(
+            lambda *_: grew.append(len(metadata.cells) > len(cells))
+        ):
+            output = call()
+        assert (metadata.cells.data_ptr(), metadata.cells.tolist()) == (address, cells)
+        return output
+
+    assert subject.trace(around) == expected
+    assert any(grew)

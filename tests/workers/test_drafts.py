@@ -12,7 +12,7 @@ from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import stored_tensors
 from forerun.host import DraftPlan, Phase
 from forerun.workers.chain import MIN_SCORING_TEMPERATURE
-from forerun.workers.tree import GRAFT_NGRAM_SIZE, graft_share
+from forerun.workers.tree import NGRAM_SIZE, ngram_weight
 from tests.models import (
     GEOMETRY,
     VOCAB,
@@ -91,7 +91,7 @@ def test_drafts_are_right_after_steps_without_any(worker):
     # Long enough off to fill the backlog; with shallow drafts and binding budgets between.
     plans = [(3, None)] * 3 + [(0, 0)] * 36 + [(1, 0), (3, 2), (0, 4), (0, 0), (2, 0), (3, 3)]
     plans = itertools.cycle(plans)
-    llm.core.draft_scheduler.plan = lambda batch: DraftPlan(*next(plans))
+    llm.core.speculator.draft_scheduler.plan = lambda batch: DraftPlan(*next(plans))
     records, deferred = record_drafts(llm), []
     llm.worker.register_forward_pre_hook(lambda _, arguments: deferred.append(arguments[5].defers))
     params = [GREEDY.model_copy(update={"max_tokens": n}) for n in (55, 12, 55, 45)]
@@ -132,9 +132,9 @@ def children_by(logits_after, sequence, grafts, width=3):
     def children_of(path):
         chances = (logits_after(sequence, path) / MIN_SCORING_TEMPERATURE).softmax(0).tolist()
         ranked = dict(sorted(enumerate(chances), key=lambda child: -child[1])[:width])
-        length, place = longest_match(sequence, (sequence + path)[-GRAFT_NGRAM_SIZE:])
+        length, place = longest_match(sequence, (sequence + path)[-NGRAM_SIZE:])
         if grafts and length:
-            share = float(graft_share(torch.tensor(length)))
+            share = float(ngram_weight(torch.tensor(length)))
             ranked = {token: chance * (1 - share) for token, chance in ranked.items()}
             ranked[sequence[place]] = ranked.get(sequence[place], 0) + share
         return dict(sorted(ranked.items(), key=lambda child: -child[1]))

@@ -1,8 +1,10 @@
 """From a user's config to a worker and its draft model."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
 from transformers.initialization import no_init_weights
 
 from forerun.checkpoints.distilled import FORMAT_KEY, load_distilled
@@ -10,16 +12,17 @@ from forerun.checkpoints.dspark import is_dspark, load_dspark
 from forerun.checkpoints.families import family_of
 from forerun.checkpoints.mtp import MTPCheckpoint, load_mtp
 from forerun.checkpoints.target import Target
-from forerun.checkpoints.tensors import read_json
+from forerun.checkpoints.tensors import read_json, read_tensors
 from forerun.config import (
     DecodingConfig,
     DSparkDecodingConfig,
     MTPDecodingConfig,
     NGramDecodingConfig,
+    load_decoding_config,
 )
 from forerun.drafters import DSparkDrafter, MTPDrafter
 from forerun.models.fusion import speed_up
-from forerun.workers import SpecWorkerBase, get_spec_worker
+from forerun.workers import SpecWorkerBase, get_spec_worker, load_draft_model
 
 DEFAULT_EAGLE_DRAFTS = 3
 
@@ -38,28 +41,35 @@ def load_drafter(source: str, target: Target) -> MTPDrafter | DSparkDrafter:
     return drafter
 
 
+class CheckpointLoader:
+    """The engine's `DrafterLoader`."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+
+    def read(self, source: str) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
+        return read_json(source), read_tensors(source)
+
+    def load(self, source: str | None, decoding_type: str | None = None) -> Any:
+        if source is None:
+            own = _own_layers(self._target) if decoding_type in (None, "MTP") else None
+            return own.load() if own and (own.num_modules or own.declared) else None
+        drafter = load_drafter(source, self._target)
+        kind = "MTP" if isinstance(drafter, MTPDrafter) else "DSpark"
+        if decoding_type not in (None, kind):
+            raise ValueError(f"{source} is a drafter for {kind}, which {decoding_type} can't run")
+        return drafter
+
+
 def load_speculation(
-    target: Target, config: DecodingConfig | None, draft_model: Any = None
+    target: Target, config: DecodingConfig | Mapping[str, Any] | None, draft_model: Any = None
 ) -> tuple[SpecWorkerBase, Any]:
     """The worker that `config` asks for, and `draft_model` or else the one that it names."""
-    if not isinstance(config, MTPDecodingConfig | DSparkDecodingConfig):
-        return get_spec_worker(config), draft_model
-    if draft_model is None and config.speculative_model is not None:
-        draft_model = load_drafter(config.speculative_model, target)
-    elif draft_model is None and isinstance(config, MTPDecodingConfig):
-        own = _own_layers(target)
-        draft_model = own.load() if own and (own.num_modules or own.declared) else None
-    if isinstance(config, MTPDecodingConfig) and isinstance(draft_model, MTPDrafter | None):
-        layers = 0 if draft_model is None else len(draft_model.layers)
-        return get_spec_worker(config.resolve(layers)), draft_model
-    if isinstance(config, DSparkDecodingConfig) and isinstance(draft_model, DSparkDrafter):
-        return get_spec_worker(config.resolve(draft_model.block.num_drafts)), draft_model
+    if isinstance(config, Mapping):
+        config = load_decoding_config(config)
     if draft_model is None:
-        raise ValueError("DSparkDecodingConfig needs a speculative_model")
-    raise ValueError(
-        f"{config.speculative_model or 'draft_model'} is a {type(draft_model).__name__}, which "
-        f"{type(config).__name__} can't run"
-    )
+        draft_model = load_draft_model(config, CheckpointLoader(target))
+    return get_spec_worker(config and config.resolve_for(draft_model)), draft_model
 
 
 def default_config(target: Target, drafter: str | None = None) -> DecodingConfig:

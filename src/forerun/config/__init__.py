@@ -2,22 +2,22 @@
 
 from forerun.config.decoding import (
     DecodingConfig,
-    DSparkDecodingConfig,
-    MTPDecodingConfig,
-    NGramDecodingConfig,
-    ResolvedDSparkConfig,
-    ResolvedMTPConfig,
+    ModelDecodingConfig,
+    TreeDecodingConfig,
     load_decoding_config,
 )
+from forerun.config.dspark import DSparkDecodingConfig
+from forerun.config.mtp import MTPDecodingConfig
+from forerun.config.ngram import NGramDecodingConfig
 from forerun.config.sampling import SamplingParams
 
 __all__ = [
     "DSparkDecodingConfig",
     "DecodingConfig",
     "MTPDecodingConfig",
+    "ModelDecodingConfig",
     "NGramDecodingConfig",
-    "ResolvedDSparkConfig",
-    "ResolvedMTPConfig",
     "SamplingParams",
+    "TreeDecodingConfig",
     "load_decoding_config",
 ]

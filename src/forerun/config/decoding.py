@@ -1,11 +1,10 @@
 """How to speculate. Field names are TensorRT-LLM's, so that its YAML carries over."""
 
 import json
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import (
     AliasChoices,
@@ -18,6 +17,10 @@ from pydantic import (
     model_validator,
 )
 
+from forerun.config.files import options_of
+
+ConfigSource = str | PathLike[str] | Mapping[str, Any]
+
 MAX_DRAFT_LEN = 64
 MAX_TREE_DRAFTS = 255
 MAX_TREE_WIDTH = 32
@@ -28,13 +31,22 @@ DEFAULT_TREE_DRAFTS = 15
 DraftLen = Annotated[int, Field(ge=1, le=MAX_DRAFT_LEN)]
 
 
+class Algorithm(NamedTuple):
+    """What `register_worker` ties together."""
+
+    decoding_type: str
+    config_type: "type[DecodingConfig]"
+    make_worker: Callable[[Any], Any]
+    load_drafter: Callable[[Any, Any], Any]
+
+
 class DecodingConfig(BaseModel):
     """The options that every worker has. A worker of your own can take this, or a subclass."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    worker_type: ClassVar[type | None] = None
-    """Set by `register_worker`."""
+    algorithm: ClassVar[Algorithm | None] = None
+    """Set by `register_worker`. A subclass has its parent's until it is registered itself."""
 
     max_draft_len: DraftLen | None = None
     """The most drafts on one path."""
@@ -63,6 +75,23 @@ class DecodingConfig(BaseModel):
             return "block"
         return "rejection" if self.use_rejection_sampling else "match"
 
+    @property
+    def max_depth(self) -> int:
+        return self.max_draft_len or 0
+
+    @property
+    def max_drafts(self) -> int:
+        """The most drafts of one request in one step."""
+        return self.max_depth
+
+    @property
+    def drafts_trees(self) -> bool:
+        return False
+
+    def resolve_for(self, drafter: Any) -> Self:
+        """A copy of this class, with all that depends on the drafter settled."""
+        return self
+
     @model_validator(mode="after")
     def _check_relaxation(self) -> Self:
         if self.use_relaxed_acceptance_for_thinking:
@@ -89,68 +118,45 @@ class DecodingConfig(BaseModel):
         return self
 
     @classmethod
-    def from_file(cls, path: str | PathLike[str]) -> Self:
+    def from_file(cls, path: ConfigSource) -> Self:
         """Reads YAML or JSON. The options may stand alone, or under `speculative_config`."""
-        return cls.model_validate(read_options(path))
+        options = options_of(path)
+        if cls.algorithm and options.get("decoding_type") == cls.algorithm.decoding_type:
+            del options["decoding_type"]
+        return cls.model_validate(options)
 
     def to_file(self, path: str | PathLike[str]) -> None:
         """Writes JSON if the name ends in `.json`, and otherwise YAML."""
+        name = {"decoding_type": self.algorithm.decoding_type} if self.algorithm else {}
         if Path(path).suffix.lower() == ".json":
-            text = self.model_dump_json(indent=2)
+            text = json.dumps(self.model_dump(mode="json") | name, indent=2, ensure_ascii=False)
         else:
             import yaml
 
-            text = yaml.safe_dump(self.model_dump(), sort_keys=False, allow_unicode=True)
+            text = yaml.safe_dump(self.model_dump() | name, sort_keys=False, allow_unicode=True)
         Path(path).write_text(text, encoding="utf-8")
 
 
-def read_options(path: str | PathLike[str]) -> dict[str, Any]:
-    """The mapping in a config file. YAML needs the `hf` extra."""
-    with open(path, "rb") as file:
-        if Path(path).suffix.lower() == ".json":
-            try:
-                options = json.load(file)
-            except ValueError as error:
-                raise ValueError(f"{path} is not valid JSON: {error}") from None
-        else:
-            import yaml
-
-            options = yaml.safe_load(file)
-    if isinstance(options, dict) and set(options) == {"speculative_config"}:
-        options = options["speculative_config"]
-    if not isinstance(options, dict):
-        raise ValueError(f"{path} holds no mapping of options")
-    return options
-
-
-class NGramDecodingConfig(DecodingConfig):
-    """Drafts by looking the latest tokens up in the request's own text. It needs no weights."""
-
-    decoding_type: Literal["NGram"] = "NGram"
-    max_draft_len: DraftLen = 7
-    max_matching_ngram_size: int = Field(default=8, ge=1, le=64)
-
-
-class ModelDecodingConfig(DecodingConfig):
-    """The options of drafters that have weights, and can draft trees."""
-
-    speculative_model: str | None = Field(
-        default=None, validation_alias=AliasChoices("speculative_model", "speculative_model_dir")
-    )
-    """The drafter's folder or hub id. By default, the target's own checkpoint."""
+class TreeDecodingConfig(DecodingConfig):
+    """The options of workers that can draft trees."""
 
     use_dynamic_tree: bool = False
     dynamic_tree_max_topK: Annotated[int, Field(ge=1, le=MAX_TREE_WIDTH)] | None = None
     """How many nodes are expanded at each depth, and how many children each gets."""
     max_total_draft_tokens: Annotated[int, Field(ge=1, le=MAX_TREE_DRAFTS)] | None = None
     """How many of a tree's nodes are verified."""
-    use_ngram_grafts: bool = True
-    """Let continuations from the request's own text compete for a tree's nodes."""
 
-    @field_validator("speculative_model", mode="before")
-    @classmethod
-    def _accept_paths(cls, value: Any) -> Any:
-        return fspath(value) if isinstance(value, PathLike) else value
+    @property
+    def max_drafts(self) -> int:
+        return self.max_total_draft_tokens or self.max_depth
+
+    @property
+    def drafts_trees(self) -> bool:
+        return self.use_dynamic_tree
+
+    @property
+    def tree_width(self) -> int:
+        return self.dynamic_tree_max_topK or DEFAULT_TREE_WIDTH
 
     @model_validator(mode="after")
     def _check_tree(self) -> Self:
@@ -158,7 +164,7 @@ class ModelDecodingConfig(DecodingConfig):
             if self.use_block_verification:
                 raise ValueError("use_block_verification is for chains, not use_dynamic_tree")
             if self.max_draft_len is not None:
-                self._settle_shape(self.max_draft_len)
+                self._tree_shape(self.max_draft_len)
         elif self.dynamic_tree_max_topK is not None:
             raise ValueError("dynamic_tree_max_topK needs use_dynamic_tree")
         elif self.max_total_draft_tokens not in (None, self.max_draft_len):
@@ -167,15 +173,23 @@ class ModelDecodingConfig(DecodingConfig):
             )
         return self
 
-    def _depth_or(self, default: int) -> int:
+    def depth_or(self, default: int) -> int:
+        """`max_draft_len`, or else `default` as far as the tree's size allows."""
         return self.max_draft_len or min(default, self.max_total_draft_tokens or default)
 
-    def _settle_shape(self, depth: int) -> dict[str, Any]:
-        """The user's options, with the depth, width and size of the drafts filled in."""
-        options = self.model_dump() | {"max_draft_len": depth, "max_total_draft_tokens": depth}
-        if not self.use_dynamic_tree:
-            return options
-        width = self.dynamic_tree_max_topK or DEFAULT_TREE_WIDTH
+    def with_depth(self, depth: int) -> Self:
+        """A copy of this class, with the depth, width and size of the drafts filled in."""
+        settled: dict[str, Any] = {"max_draft_len": depth, "max_total_draft_tokens": depth}
+        if self.use_dynamic_tree:
+            settled |= self._tree_shape(depth)
+        if self.draft_len_schedule and self.max_draft_len:
+            schedule = self.draft_len_schedule.items()
+            settled["draft_len_schedule"] = {size: min(length, depth) for size, length in schedule}
+        copy = self.model_copy(update=settled)
+        return copy._check_schedule()  # type: ignore[operator]
+
+    def _tree_shape(self, depth: int) -> dict[str, int]:
+        width = self.tree_width
         candidates = width + (depth - 1) * width**2
         size = self.max_total_draft_tokens or min(max(DEFAULT_TREE_DRAFTS, depth), candidates)
         if not depth <= size <= candidates:
@@ -183,113 +197,51 @@ class ModelDecodingConfig(DecodingConfig):
                 f"a tree of max_draft_len={depth} and dynamic_tree_max_topK={width} has from "
                 f"{depth} to {candidates} nodes, not max_total_draft_tokens={size}"
             )
-        return options | {"dynamic_tree_max_topK": width, "max_total_draft_tokens": size}
+        return {"dynamic_tree_max_topK": width, "max_total_draft_tokens": size}
 
 
-class _MTPOptions(ModelDecodingConfig):
-    decoding_type: Literal["MTP"] = "MTP"
-    use_mtp_vanilla: bool = False
-    """One module and one cache per draft position, even if they must share weights."""
+class ModelDecodingConfig(TreeDecodingConfig):
+    """The options of drafters that have weights."""
 
-    @model_validator(mode="after")
-    def _check_mode(self) -> Self:
-        if self.use_mtp_vanilla and self.use_dynamic_tree:
-            raise ValueError("use_mtp_vanilla and use_dynamic_tree exclude each other")
-        return self
+    speculative_model: str | None = Field(
+        default=None, validation_alias=AliasChoices("speculative_model", "speculative_model_dir")
+    )
+    """The drafter's folder or hub id. By default, the target's own checkpoint."""
+    use_ngram_grafts: bool = True
+    """Let continuations from the request's own text compete for a tree's nodes."""
 
-
-class ResolvedMTPConfig(_MTPOptions):
-    """An `MTPDecodingConfig`, settled against a checkpoint. The MTP workers take this."""
-
-    mode: Literal["eagle", "vanilla", "dynamic_tree"]
-    max_draft_len: DraftLen
-    max_total_draft_tokens: int
-    num_nextn_predict_layers: PositiveInt
-
-
-class MTPDecodingConfig(_MTPOptions):
-    """Drafts with multi-token prediction layers: the checkpoint's own, or a distilled head."""
-
-    @model_validator(mode="before")
+    @field_validator("speculative_model", mode="before")
     @classmethod
-    def _read_deprecated_layer_count(cls, options: Any) -> Any:
-        if not isinstance(options, Mapping) or "num_nextn_predict_layers" not in options:
-            return options
-        options = dict(options)
-        if (count := options.pop("num_nextn_predict_layers")) is not None:
-            warnings.warn(
-                "num_nextn_predict_layers is deprecated: the layer count comes from the "
-                "checkpoint. Set max_draft_len instead.",
-                FutureWarning,
-                stacklevel=3,
-            )
-            if options.get("max_draft_len") is None:
-                options["max_draft_len"] = count
-        return options
+    def _accept_paths(cls, value: Any) -> Any:
+        return fspath(value) if isinstance(value, PathLike) else value
 
-    def resolve(self, num_nextn_predict_layers: int) -> ResolvedMTPConfig:
-        """Settles the mode and the draft length for a checkpoint with that many MTP layers."""
-        layers = num_nextn_predict_layers
-        if layers < 1:
-            raise ValueError(
-                "the checkpoint has no MTP layer: fit one with `forerun distill MODEL --out DIR` "
-                "and set speculative_model=DIR, or use NGramDecodingConfig, which needs none"
-            )
-        depth = self.max_draft_len or layers
-        if self.use_dynamic_tree:
-            mode, depth = "dynamic_tree", self._depth_or(DEFAULT_TREE_DEPTH)
-        elif layers == 1 and not self.use_mtp_vanilla:
-            mode = "eagle"
-        else:
-            mode = "vanilla"
-            asked, depth = depth, depth if self.use_mtp_vanilla else min(depth, layers)
-            if asked < layers or asked > depth:
-                warnings.warn(
-                    f"max_draft_len={asked}, but the checkpoint has {layers} MTP layers: drafting "
-                    f"{depth} tokens"
-                    + (". Set use_mtp_vanilla to reuse the layers" if asked > depth else ""),
-                    stacklevel=2,
-                )
-        options = self._settle_shape(depth) | {"mode": mode, "num_nextn_predict_layers": layers}
-        if self.draft_len_schedule and self.max_draft_len:
-            clamped = {size: min(n, depth) for size, n in self.draft_len_schedule.items()}
-            options["draft_len_schedule"] = clamped
-        return ResolvedMTPConfig.model_validate(options)
+    def read_from(self, drafter: Any, attribute: str) -> Any:
+        """What `resolve_for` needs of a drafter. One that lacks it is of another kind."""
+        name = type(self).__name__
+        if drafter is None:
+            raise ValueError(f"{name} needs a speculative_model")
+        if not hasattr(drafter, attribute):
+            raise ValueError(f"the drafter is a {type(drafter).__name__}, which {name} can't run")
+        return getattr(drafter, attribute)
 
 
-class _DSparkOptions(ModelDecodingConfig):
-    decoding_type: Literal["DSpark"] = "DSpark"
+def algorithms() -> dict[str, Algorithm]:
+    """Every registered algorithm, by its `decoding_type`."""
+
+    def registered(cls: type[DecodingConfig]) -> Iterator[Algorithm]:
+        if cls.algorithm and cls.algorithm.config_type is cls:
+            yield cls.algorithm
+        for subclass in cls.__subclasses__():
+            yield from registered(subclass)
+
+    return {algorithm.decoding_type: algorithm for algorithm in registered(DecodingConfig)}
 
 
-class ResolvedDSparkConfig(_DSparkOptions):
-    """A `DSparkDecodingConfig`, settled against a checkpoint. `DSparkWorker` takes this."""
-
-    max_draft_len: DraftLen
-    max_total_draft_tokens: int
-
-
-class DSparkDecodingConfig(_DSparkOptions):
-    """Drafts a block in one pass, with a DSpark or DFlash checkpoint as `speculative_model`."""
-
-    def resolve(self, block_drafts: int) -> ResolvedDSparkConfig:
-        """Settles the draft length for a checkpoint whose block predicts that many tokens."""
-        depth = self._depth_or(block_drafts)
-        if depth > block_drafts:
-            raise ValueError(
-                f"max_draft_len={depth}, but the checkpoint's block predicts {block_drafts} tokens"
-            )
-        return ResolvedDSparkConfig(**self._settle_shape(depth))
-
-
-def load_decoding_config(path: str | PathLike[str]) -> DecodingConfig:
-    """Reads a YAML or JSON config of any `decoding_type`."""
-    types: dict[str, type[DecodingConfig]] = {
-        "MTP": MTPDecodingConfig,
-        "DSpark": DSparkDecodingConfig,
-        "NGram": NGramDecodingConfig,
-    }
-    options = read_options(path)
+def load_decoding_config(path: ConfigSource) -> DecodingConfig:
+    """Reads a config of any registered `decoding_type`: a YAML or JSON file, or a mapping."""
+    options, known = options_of(path), algorithms()
     name = options.get("decoding_type")
-    if not isinstance(name, str) or name not in types:
-        raise ValueError(f"{path}: decoding_type is {name!r}, not one of {', '.join(types)}")
-    return types[name].model_validate(options)
+    if not isinstance(name, str) or name not in known:
+        where = "" if isinstance(path, Mapping) else f"{path}: "
+        raise ValueError(f"{where}decoding_type is {name!r}, not one of {', '.join(sorted(known))}")
+    return known[name].config_type.from_file(options)

@@ -65,6 +65,7 @@ class MTPDrafter(nn.Module):
     ) -> None:
         super().__init__()
         self.layers = nn.ModuleList(layers)
+        self.num_nextn_predict_layers = len(layers)
         self.vocabulary = vocabulary
         self.max_positions = max_positions
 

@@ -30,7 +30,7 @@ def graph_support(device: torch.device) -> GraphSupport | None:
 
 def set_up_graphs(runner: Runner, wanted: bool | None) -> None:
     """Settles `LLM`'s `cuda_graphs`. No request may have been admitted yet."""
-    device = runner.table.device
+    device = runner.target.device
     support = None if wanted is False else graph_support(device)
     if support is None:
         if wanted:
@@ -50,7 +50,7 @@ def set_up_graphs(runner: Runner, wanted: bool | None) -> None:
 @torch.no_grad()
 def _try_graphs(runner: Runner, support: GraphSupport) -> str | None:
     """Turns graphs on, or says what is in the way."""
-    if runner.table.ranks is not None:
+    if runner.target.ranks is not None:
         return "the check for waiting doesn't see the collectives of tensor_parallel"
     shapes = runner.dummy_shapes()
     # A first run may wait, to compile and to make buffers. If it fails, graphs aren't the cause.

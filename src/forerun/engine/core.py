@@ -15,7 +15,8 @@ from forerun.engine.request import Request
 from forerun.engine.runner import Runner
 from forerun.engine.scheduler import Scheduler
 from forerun.engine.step_cost import MeasuredStepCost
-from forerun.host import DraftScheduler, RequestTable
+from forerun.host import RequestTable
+from forerun.speculator import Speculator
 from forerun.workers import SpecWorkerBase
 
 
@@ -43,8 +44,16 @@ class EngineCore:
         cuda_graphs: bool | None,
         forced_acceptance: float | None,
     ) -> None:
-        self.max_seq_len = max_seq_len
-        needs = worker.needs(draft_model)
+        self.speculator = speculator = Speculator(
+            worker,
+            draft_model,
+            max_batch_size,
+            max_seq_len,
+            target.vocab_size,
+            target.device,
+            target.ranks,
+        )
+        needs = speculator.needs
         if needs.thinking_tokens and forced_acceptance is not None:
             raise ValueError("forced_acceptance excludes use_relaxed_acceptance_for_thinking")
         # Drafts take cells beyond a request's own tokens.
@@ -52,40 +61,36 @@ class EngineCore:
         cache = PagedCache(
             target.cache_shapes,
             num_slots=max_batch_size,
-            cells_per_slot=self.max_seq_len + overhang,
+            cells_per_slot=max_seq_len + overhang,
             dtype=target.dtype,
             device=target.device,
         )
-        table = RequestTable(
-            needs, max_batch_size, self.max_seq_len, target.vocab_size, target.device, target.ranks
-        )
         attention = AttentionBackend(target, cache, max_batch_size)
-        self.runner = Runner(target, worker, draft_model, table, attention, forced_acceptance)
+        self.runner = Runner(target, speculator, attention, forced_acceptance)
         if kv_cache_tokens is None:
-            demand = memory.CacheDemand(max_batch_size, self.max_seq_len, min_seq_len, overhang)
+            demand = memory.CacheDemand(max_batch_size, max_seq_len, min_seq_len, overhang)
             size = memory.default_cache_size(
                 self.runner, demand, prefill_chunk_size, fraction, cuda_graphs is not False
             )
             cache.resize(size.cells)
-            self.max_seq_len = table.max_seq_len = size.max_seq_len
+            speculator.shorten(size.max_seq_len)
         else:
             cache.resize(kv_cache_tokens + overhang)
         set_up_graphs(self.runner, cuda_graphs)
         self.scheduler = Scheduler(
-            table,
+            speculator,
             cache,
             prefill_chunk_size,
             target.eos_token_ids,
             prefix_caching and not target.is_recurrent,
         )
         self._pipeline = Pipeline(self.scheduler, self.runner)
-        is_adaptive = DraftScheduler.is_adaptive(worker.config, needs)
-        cost = MeasuredStepCost(self.runner) if is_adaptive else None
-        self.draft_scheduler = DraftScheduler(worker.config, needs, cost, target.ranks)
+        speculator.adapt(lambda: MeasuredStepCost(self.runner))
+        self.max_seq_len = speculator.max_seq_len
 
     @property
     def table(self) -> RequestTable:
-        return self.runner.table
+        return self.speculator.table
 
     @property
     def has_work(self) -> bool:
@@ -97,7 +102,7 @@ class EngineCore:
     def step(self) -> None:
         """Runs one step. If it raises, call it again."""
         try:
-            self._pipeline.advance(self.draft_scheduler)
+            self._pipeline.advance()
         except torch.OutOfMemoryError:
             raise
         except BaseException:

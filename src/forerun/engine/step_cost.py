@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import torch
 
-from forerun.engine.runner import Runner, like_with_like
+from forerun.engine.runner import Runner
 from forerun.host import Phase, StepShape, Work
 from forerun.host.step import MAX_BACKLOG
+from forerun.speculator import like_with_like
 
 CONTEXTS = (160, 96, 224, 128, 192)
-# How a budget of one draft for each request tends to be shared, when it has a choice.
-SHARES = (0, 1, 1, 2)
+# How a budget of one draft for each request tends to be split, when it has a choice.
+RAGGED_DRAFTS = (0, 1, 1, 2)
 # Slow steps are timed fewer times: they vary less, and start-up shouldn't wait for them.
 MAX_ROUNDS, ENOUGH_SECONDS = 5, 2.0
 # Once a step takes this many times as long as the smallest, its time is taken to be linear.
@@ -40,12 +41,12 @@ class MeasuredStepCost:
 
     @torch.no_grad()
     def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-        needs, slots = runner.table.needs, runner.table.padding_slot
+        self._runner, self._speculator = runner, runner.speculator
+        needs, slots = self._speculator.needs, self._speculator.max_batch_size
         times: dict[_Point, float] = {}
         for batch in _sizes(slots):
             points = {_Point(batch, 0, depth) for depth in (0, 1, needs.max_depth)}
-            if batch >= len(SHARES) and needs.max_drafts > 1:
+            if batch >= len(RAGGED_DRAFTS) and needs.max_drafts > 1:
                 points.add(_Point(batch, 1, 1, is_ragged=True))
             times |= {point: self._first_time(point) for point in sorted(points)}
             for drafts in _sizes(needs.max_drafts):
@@ -84,8 +85,8 @@ class MeasuredStepCost:
         return self._known[batch, drafts, depth]
 
     def _estimate(self, batch: int, drafts: int, depth: int) -> float:
-        needs, each = self._runner.table.needs, drafts / batch
-        # Shares are even if hardly any draft is verified, or all of a chain.
+        needs, each = self._speculator.needs, drafts / batch
+        # The split is even if hardly any draft is verified, or all of a chain.
         unevenness = min(2 * each, 1 if needs.branches else max(depth - each, 0), 1)
         times = {}
         for size, by_drafts in self._by_drafts.items():
@@ -95,33 +96,35 @@ class MeasuredStepCost:
         return _interpolate(times, batch) + (0 if depth else self._idling * batch)
 
     def _shape(self, point: _Point) -> StepShape:
-        counts = [*islice(cycle(SHARES if point.is_ragged else [point.drafts_each]), point.batch)]
-        room = max(self._runner.table.max_seq_len - 3 - max(counts), 0)
+        counts = [
+            *islice(cycle(RAGGED_DRAFTS if point.is_ragged else [point.drafts_each]), point.batch)
+        ]
+        room = max(self._speculator.max_seq_len - 3 - max(counts), 0)
         work = [
             Work(slot, Phase.DECODE, min(start, room), 1 + count, point.backlog)
             for slot, (start, count) in enumerate(zip(cycle(CONTEXTS), counts))
         ]
-        return self._runner.shape(sorted(work, key=like_with_like), point.depth, None)
+        return self._speculator.shape(sorted(work, key=like_with_like), point.depth)
 
     def _first_time(self, point: _Point) -> float:
         # A GPU compiles and captures each new shape. A CPU is slow only on its very first step.
-        if point == _Point(1) or self._runner.table.device.type != "cpu":
+        if point == _Point(1) or self._speculator.device.type != "cpu":
             self._runner.warm_up(self._shape(point))
         return self._time(point)
 
     def _time(self, point: _Point) -> float:
-        table, shape = self._runner.table, self._shape(point)
+        ranks, shape = self._runner.target.ranks, self._shape(point)
         self._wait()
         start = time.perf_counter()
         self._runner.execute(shape)
         self._wait()
         seconds = time.perf_counter() - start
         # The times decide what is measured next, which all ranks must do together.
-        return table.ranks.broadcast(seconds) if table.ranks else seconds
+        return ranks.broadcast(seconds) if ranks else seconds
 
     def _wait(self) -> None:
-        if self._runner.table.device.type == "cuda":
-            torch.cuda.synchronize(self._runner.table.device)
+        if self._speculator.device.type == "cuda":
+            torch.cuda.synchronize(self._speculator.device)
 
 
 def _sizes(most: int) -> Iterator[int]:

@@ -14,6 +14,7 @@ from forerun.host.protocols import (
 from forerun.host.requests import RequestTable
 from forerun.host.scheduling.draft_scheduler import DraftPlan, DraftScheduler, StepCost
 from forerun.host.step import Phase, SpecMetadata, StepShape, Work, WorkerOutput
+from forerun.host.updates import RequestUpdate
 from forerun.kernels.layout import RowLayout, TreeMask
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Phase",
     "Ranks",
     "RequestTable",
+    "RequestUpdate",
     "RowLayout",
     "SpecMetadata",
     "StepCost",

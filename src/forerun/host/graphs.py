@@ -144,7 +144,7 @@ class StepGraphs:
         is_budgeted = shape.num_drafts < sum(item.num_drafts for item in work)
         num_drafts = shape.num_drafts if is_budgeted else round_up(shape.num_drafts)
         return shape._replace(
-            work=(bound,) * batch, num_drafts=min(num_drafts, batch * drafts_each)
+            work=(bound,) * batch, num_drafts=min(num_drafts, batch * drafts_each), request_ids=()
         )
 
 

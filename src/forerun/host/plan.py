@@ -111,6 +111,7 @@ def lay_out_step(requests: RequestTable, shape: StepShape, work: Tensor) -> Spec
         drafts=drafts,
         draft_len=shape.draft_len,
         defers=shape.defers,
+        request_ids=shape.request_ids,
     )
 
 

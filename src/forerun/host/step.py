@@ -1,5 +1,6 @@
 """One step: what the host schedules, what the worker is given, and what it returns."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -52,12 +53,14 @@ class StepShape(NamedTuple):
         num_drafts: The most drafts that are verified in all.
         draft_len: How deep to draft for the next step. At 0, a worker only keeps its state valid.
         defers: Whether a worker may put off even that, until a step that doesn't defer.
+        request_ids: Whose `work` it is, if a `Speculator` planned the step.
     """
 
     work: tuple[Work, ...]
     num_drafts: int
     draft_len: int
     defers: bool
+    request_ids: tuple[Hashable, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +68,7 @@ class SpecMetadata:
     """A planned step over B requests, T rows and R rows of logits. `plan_step` makes it.
 
     Attributes:
-        work, draft_len, defers: As in `StepShape`.
+        work, draft_len, defers, request_ids: As in `StepShape`.
         layout: The rows of the target's pass.
         phases: [B], each request's `Phase`.
         backlogs: [B], each request's `Work.backlog`.
@@ -75,6 +78,8 @@ class SpecMetadata:
         drafts: The drafts under verification.
         bitmask: [R, ceil(V / 32)] int32, the tokens that each row may emit, in xgrammar's layout.
         forced_acceptance: For benchmarks only: accept this many drafts, whatever they are.
+        verdict: From a host that keeps its own sampler: the tokens [B, any] that each request
+            emits, which are its accepted drafts and one more, and how many those are [B].
     """
 
     requests: RequestTable
@@ -91,6 +96,8 @@ class SpecMetadata:
     defers: bool
     bitmask: Tensor | None = None
     forced_acceptance: float | None = None
+    verdict: tuple[Tensor, Tensor] | None = None
+    request_ids: tuple[Hashable, ...] = ()
 
     @property
     def slots(self) -> Tensor:
@@ -118,6 +125,7 @@ class WorkerOutput:
         next_new_tokens: [B, 1 + drafts], the newest token and then those drafts.
         logprobs: [B, N + 1], or None if no request wants them.
         top_tokens, top_logprobs: [B, N + 1, n], likewise.
+        hidden_states: [T, features], the target's. A `Speculator` adds them, for its watchers.
     """
 
     new_tokens: Tensor
@@ -130,6 +138,7 @@ class WorkerOutput:
     logprobs: Tensor | None = None
     top_tokens: Tensor | None = None
     top_logprobs: Tensor | None = None
+    hidden_states: Tensor | None = None
 
     @property
     def next_draft_tokens(self) -> Tensor:

@@ -2,14 +2,21 @@
 
 from forerun.workers.base import SpecWorkerBase, phase
 from forerun.workers.chain import ChainBuilder
+from forerun.workers.drafting import DraftingWorker, DraftStep
 from forerun.workers.dspark import DSparkWorker
+from forerun.workers.mtp import mtp_worker
 from forerun.workers.mtp_dynamic_tree import MTPEagleDynamicTreeWorker
 from forerun.workers.mtp_eagle import MTPEagleWorker
 from forerun.workers.mtp_vanilla import MTPWorker
 from forerun.workers.ngram import NGramWorker
 from forerun.workers.plain import PlainWorker
+from forerun.workers.registry import (
+    DrafterLoader,
+    get_spec_worker,
+    load_draft_model,
+    register_worker,
+)
 from forerun.workers.rows import defer, kept_rows
-from forerun.workers.selection import get_spec_worker, register_worker
 from forerun.workers.step import Accepted, accept, commit
 from forerun.workers.tree import grow_tree
 
@@ -17,6 +24,9 @@ __all__ = [
     "Accepted",
     "ChainBuilder",
     "DSparkWorker",
+    "DraftStep",
+    "DrafterLoader",
+    "DraftingWorker",
     "MTPEagleDynamicTreeWorker",
     "MTPEagleWorker",
     "MTPWorker",
@@ -29,6 +39,8 @@ __all__ = [
     "get_spec_worker",
     "grow_tree",
     "kept_rows",
+    "load_draft_model",
+    "mtp_worker",
     "phase",
     "register_worker",
 ]

@@ -24,9 +24,11 @@ def phase(name: str) -> AbstractContextManager[Any]:
 def require_config(config: Config, kind: type[Config], mode: str | None = None) -> Config:
     """Returns `config`, unless it is meant for another worker or hasn't been resolved."""
     if not isinstance(config, kind):
-        hint = ": call its resolve() first" if hasattr(config, "resolve") else ""
-        raise TypeError(f"this worker takes a {kind.__name__}, not a {type(config).__name__}{hint}")
-    if (actual := getattr(config, "mode", None)) != mode:
+        raise TypeError(f"this worker takes a {kind.__name__}, not a {type(config).__name__}")
+    actual = getattr(config, "mode", None)
+    if not config.max_depth or (mode and not actual):
+        raise TypeError(f"this {type(config).__name__} isn't settled: call its resolve() first")
+    if mode and actual != mode:
         raise ValueError(f"this worker runs mode {mode!r}, not {actual!r}: use get_spec_worker")
     return config
 
@@ -38,15 +40,18 @@ def _displaced(cls: type, name: str) -> TypeError:
     )
 
 
-def _check_entry_points(cls: type) -> None:
-    """Raises if anything in the class's ancestry comes before the base's own entry points."""
-    for name in _GUARDED:
-        owner = next(parent for parent in cls.__mro__ if name in vars(parent))
-        if owner not in (SpecWorkerBase, nn.Module):
-            raise _displaced(cls, name)
-
-
 class _WorkerType(ABCMeta):
+    def __init__(cls, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        *subclasses, base = (parent for parent in cls.__mro__ if isinstance(parent, _WorkerType))
+        for name in _GUARDED if subclasses else ():
+            entry_point = getattr(base, name)
+            for parent in cls.__mro__[: cls.__mro__.index(base)]:
+                if vars(parent).get(name, entry_point) is not entry_point:
+                    raise _displaced(cls, name)
+            # On the class itself, it comes before whatever a mixin gains later.
+            super().__setattr__(name, entry_point)
+
     def __setattr__(cls, name: str, value: Any) -> None:
         if name in _GUARDED:
             raise _displaced(cls, name)
@@ -64,13 +69,7 @@ class SpecWorkerBase(nn.Module, metaclass=_WorkerType):
     A worker holds no per-request state of its own: that lives in the host's `RequestTable`.
     """
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        _check_entry_points(cls)
-
     def __init__(self, config: DecodingConfig) -> None:
-        # A parent's `__init_subclass__` may have skipped ours.
-        _check_entry_points(type(self))
         super().__init__()
         self.config = config
 
@@ -80,13 +79,13 @@ class SpecWorkerBase(nn.Module, metaclass=_WorkerType):
         super().__setattr__(name, value)
 
     def needs(self, draft_model: Any) -> WorkerNeeds:
-        """What the host must set aside. The default suits a chain that needs no cache."""
+        """What the host must set aside. The default suits a drafter that needs no cache."""
         config = self.config
-        depth = config.max_draft_len or 0
         markers = (config.begin_thinking_phase_token, config.end_thinking_phase_token)
         return WorkerNeeds(
-            max_drafts=depth,
-            max_depth=depth,
+            max_drafts=config.max_drafts,
+            max_depth=config.max_depth,
+            branches=config.drafts_trees,
             thinking_tokens=markers if config.use_relaxed_acceptance_for_thinking else None,
         )
 
@@ -107,7 +106,8 @@ class SpecWorkerBase(nn.Module, metaclass=_WorkerType):
         Args:
             input_ids, position_ids: [T], what the target was given.
             hidden_states: [T, features], the target's states that `needs` names.
-            logits: [R, V], the target's, at `spec_metadata.logit_rows`.
+            logits: [R, V], the target's, at `spec_metadata.logit_rows`. A host that gives its own
+                `spec_metadata.verdict` may pass None.
         """
         with phase("step"), restoring(attn_metadata):
             return self._forward_impl(

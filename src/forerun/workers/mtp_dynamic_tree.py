@@ -5,94 +5,58 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from forerun.config import ResolvedMTPConfig
+from forerun.config import MTPDecodingConfig
 from forerun.drafters import MTPDrafter
-from forerun.host import (
-    AttentionMetadata,
-    RowLayout,
-    SpecMetadata,
-    TreeMask,
-    WorkerNeeds,
-    WorkerOutput,
-)
-from forerun.workers.base import SpecWorkerBase, phase, require_config
+from forerun.host import Drafts, RowLayout, TreeMask, WorkerNeeds
+from forerun.workers.base import require_config
+from forerun.workers.drafting import DraftingWorker, DraftStep
 from forerun.workers.mtp_eagle import catch_up
-from forerun.workers.rows import defer
-from forerun.workers.step import accept, commit
-from forerun.workers.tree import grow_tree, select
+from forerun.workers.tree import select
 
 
-class MTPEagleDynamicTreeWorker(SpecWorkerBase):
-    config: ResolvedMTPConfig
+class MTPEagleDynamicTreeWorker(DraftingWorker):
+    config: MTPDecodingConfig
 
-    def __init__(self, config: ResolvedMTPConfig) -> None:
-        super().__init__(require_config(config, ResolvedMTPConfig, mode="dynamic_tree"))
+    def __init__(self, config: MTPDecodingConfig) -> None:
+        super().__init__(require_config(config, MTPDecodingConfig, mode="dynamic_tree"))
 
     def needs(self, draft_model: MTPDrafter) -> WorkerNeeds:
-        config = self.config
-        assert config.dynamic_tree_max_topK is not None
-        return replace(
-            super().needs(draft_model),
-            max_drafts=config.max_total_draft_tokens,
-            branches=True,
-            draft_caches=1,
-            prefix_lookahead=1,
-            lookahead_cells=(config.max_draft_len - 1) * config.dynamic_tree_max_topK,
-        )
+        needs = super().needs(draft_model)
+        lookahead = (needs.max_depth - 1) * self.config.tree_width
+        return replace(needs, draft_caches=1, lookahead_cells=lookahead, prefix_lookahead=1)
 
-    def _forward_impl(
-        self,
-        input_ids: Tensor,
-        position_ids: Tensor,
-        hidden_states: Tensor,
-        logits: Tensor,
-        attn_metadata: AttentionMetadata,
-        spec_metadata: SpecMetadata,
-        draft_model: MTPDrafter,
-    ) -> WorkerOutput:
-        step, vocabulary = spec_metadata, draft_model.vocabulary
-        accepted = accept(self.config, logits, step)
-        if step.defers:
-            return defer(hidden_states, accepted, attn_metadata, step)
+    def draft(self, step: DraftStep, drafter: MTPDrafter) -> Drafts | None:
+        hidden, levels = catch_up(step, drafter)[:, None], TreeLevels(step, step.accepted.ends)
+        if not step.draft_len:
+            return None
 
-        with phase("draft"):
-            hidden = catch_up(draft_model, hidden_states, accepted, attn_metadata, step)
-            drafts = None
-            if step.draft_len:
-                expand = _Expander(draft_model, hidden, accepted.ends, step.slots, attn_metadata)
-                root_logits = vocabulary.head(hidden)
-                drafts = grow_tree(
-                    self.config, accepted, step, vocabulary.subset, root_logits, expand
-                )
-        return commit(accepted, drafts, attn_metadata, step)
+        def expand(tokens: Tensor, sources: Tensor) -> Tensor:
+            nonlocal hidden
+            positions, inputs = levels.descend(sources), select(hidden, sources).flatten(0, 1)
+            hidden = drafter(tokens.flatten(), inputs, positions, step.attn)
+            hidden = hidden.unflatten(0, tokens.shape)
+            return drafter.vocabulary.head(hidden)
+
+        return step.tree(drafter.vocabulary.head(hidden[:, 0]), expand)
 
 
-class _Expander:
-    """Runs each level's nodes once. They stay in the drafter's cache, level after level."""
+class TreeLevels:
+    """Lays out a drafter's passes over a tree. The levels stay in its cache, one after another.
 
-    def __init__(
-        self,
-        draft_model: MTPDrafter,
-        root_hidden: Tensor,
-        ends: Tensor,
-        slots: Tensor,
-        attn_metadata: AttentionMetadata,
-    ) -> None:
-        self._draft_model, self._attn_metadata = draft_model, attn_metadata
-        self._ends, self._slots = ends, slots
-        self._hidden = root_hidden[:, None]
-        self._ancestors = torch.empty((len(slots), 1, 0), dtype=torch.bool, device=slots.device)
+    Args:
+        starts: [B], the cell and the position of the first level.
+    """
 
-    def __call__(self, tokens: Tensor, sources: Tensor) -> Tensor:
-        batch, width = tokens.shape
-        cached_nodes = self._ancestors.shape[2]
-        itself = torch.eye(width, dtype=torch.bool, device=tokens.device).expand(batch, -1, -1)
+    def __init__(self, step: DraftStep, starts: Tensor) -> None:
+        self._step, self._starts = step, starts
+        self._ancestors = torch.empty((len(starts), 1, 0), dtype=torch.bool, device=starts.device)
+
+    def descend(self, sources: Tensor) -> Tensor:
+        """Points attention at the children of `sources` [B, F]. Returns their positions [B * F]."""
+        (batch, width), cached_nodes = sources.shape, self._ancestors.shape[2]
+        itself = torch.eye(width, dtype=torch.bool, device=sources.device).expand(batch, -1, -1)
         self._ancestors = torch.cat([select(self._ancestors, sources), itself], dim=2)
-        mask = TreeMask(self._ends, self._ancestors.flatten(0, 1))
-        layout = RowLayout.uniform(self._slots, self._ends + cached_nodes, width, mask)
-        self._attn_metadata.layout = layout
-        positions = (self._ends + cached_nodes // width).repeat_interleave(width)
-        hidden = select(self._hidden, sources).flatten(0, 1)
-        hidden = self._draft_model(tokens.flatten(), hidden, positions, self._attn_metadata)
-        self._hidden = hidden.unflatten(0, (batch, width))
-        return self._draft_model.vocabulary.head(self._hidden)
+        mask = TreeMask(self._starts, self._ancestors.flatten(0, 1))
+        step, cells = self._step, self._starts + cached_nodes
+        step.attn.layout = RowLayout.uniform(step.slots, cells, width, mask)
+        return (self._starts + cached_nodes // width).repeat_interleave(width)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from forerun.host import AttentionMetadata
 
@@ -16,17 +17,52 @@ def restoring(metadata: AttentionMetadata) -> Iterator[None]:
 
     Restoring allocates nothing, so it also works when memory has just run out.
     """
+    tensors: list[Tensor] = []
     with ExitStack() as undo:
         for name in metadata.spec_dec_fields:
             value = getattr(metadata, name)
             undo.callback(setattr, metadata, name, value)
-            _save_contents(value, undo.callback)
+            _save_contents(value, undo.callback, tensors)
+        if tensors:
+            undo.enter_context(_KeptInPlace(tensors))
         yield
 
 
-def _save_contents(value: Any, on_exit: Callable[..., Any]) -> None:
+class _KeptInPlace(TorchFunctionMode):
+    """A storage that grows frees its memory, so whatever may grow one is tried on a copy."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        super().__init__()
+        self._storages = [tensor.untyped_storage() for tensor in tensors]
+        # Compiled as a frame of its own, it would be reused for another `func`.
+        self._uncompiled = torch.compiler.disable(self._call)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._uncompiled(func, args, kwargs or {})
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        resizes = getattr(func, "__name__", "").startswith("resize")
+        outputs = args[0] if resizes else kwargs.get("out")
+        moved = []
+        for tensor in [outputs] if isinstance(outputs, Tensor) else outputs or ():
+            if (storage := tensor.untyped_storage()) in self._storages:
+                moved.append((tensor, storage))
+                _move(tensor, storage.clone())
+        result = func(*args, **kwargs)
+        for tensor, storage in moved:
+            if tensor.untyped_storage().nbytes() == storage.nbytes():
+                _move(tensor, storage.copy_(tensor.untyped_storage()))
+        return result
+
+
+def _move(tensor: Tensor, storage: Any) -> None:
+    tensor.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _save_contents(value: Any, on_exit: Callable[..., Any], tensors: list[Tensor]) -> None:
     if isinstance(value, Tensor):
-        # `alias` keeps the address and the shape, which an in-place resize would lose.
+        tensors.append(value)
+        # `alias` keeps the storage and the shape, which an in-place change could lose.
         alias = value.detach()
         on_exit(_put_back_tensor, value, alias, _distinct(alias).clone())
     elif isinstance(value, dict | set):
@@ -36,7 +72,7 @@ def _save_contents(value: Any, on_exit: Callable[..., Any]) -> None:
         on_exit(value.__setitem__, slice(None), value.copy())
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
-            _save_contents(item, on_exit)
+            _save_contents(item, on_exit, tensors)
 
 
 def _put_back_tensor(tensor: Tensor, alias: Tensor, contents: Tensor) -> None:

@@ -53,21 +53,21 @@ def kept_rows(
         num_rows=sum(old_limits) + min(sum(new_limits), target.num_rows),
     )
 
-    requests = layout.requests
-    indices = layout.row_indices - old_rows[requests]  # negative for a row of an earlier step
+    owners = layout.requests
+    indices = layout.row_indices - old_rows[owners]  # negative for a row of an earlier step
     sources = indices.clamp(min=0)
     if target.tree is not None:
         path = accepted.verified.path
-        on_path = path[requests, sources.clamp(max=path.shape[1] - 1)]
-        sources = torch.where(step.phases[requests] == Phase.DECODE, on_path, sources)
-    hidden = hidden_states[target.offsets[requests] + sources]
+        on_path = path[owners, sources.clamp(max=path.shape[1] - 1)]
+        sources = torch.where(step.phases[owners] == Phase.DECODE, on_path, sources)
+    hidden = hidden_states[target.offsets[owners] + sources]
     if any(old_limits):
         earlier = [] if window is None else [window[slots]]
         if longest_backlog := max(old_limits) - window_size:
             earlier.append(_backlog(hidden_states, step)[slots, :longest_backlog])
-        places = window_size + step.backlogs[requests] + indices.clamp(max=-1)
-        hidden = torch.where(indices[:, None] < 0, torch.cat(earlier, 1)[requests, places], hidden)
-    return KeptRows(layout, hidden, step.requests.tokens[slots[requests], layout.cells + 1])
+        places = window_size + step.backlogs[owners] + indices.clamp(max=-1)
+        hidden = torch.where(indices[:, None] < 0, torch.cat(earlier, 1)[owners, places], hidden)
+    return KeptRows(layout, hidden, step.requests.tokens[slots[owners], layout.cells + 1])
 
 
 def defer(
@@ -76,6 +76,12 @@ def defer(
     """Ends a step that `defers`: keeps its one row per request for a later `kept_rows`."""
     _backlog(hidden_states, step)[step.slots, step.backlogs] = hidden_states
     return commit(accepted, None, attn_metadata, step)
+
+
+def newest_tokens(accepted: Accepted, step: SpecMetadata, count: int) -> Tensor:
+    """[B, count], each request's last tokens, with -1 before the start of a short one."""
+    places = accepted.ends[:, None] + torch.arange(1 - count, 1, device=step.slots.device)
+    return step.history[step.slots[:, None], places.clamp(min=0)].masked_fill(places < 0, -1)
 
 
 def _backlog(hidden_states: Tensor, step: SpecMetadata) -> Tensor:

@@ -40,51 +40,94 @@ def accept(
     """Verifies the step's drafts, and writes the emitted tokens to their places in the table.
 
     Args:
-        logits: [R, V], the target's.
+        logits: [R, V], the target's. They aren't read if the host gave its own verdict.
         draft_vocab: The target ids of the columns of `Drafts.logits`, if they are a subset.
     """
-    requests, layout, drafts = step.requests, step.layout, step.drafts
+    requests, layout = step.requests, step.layout
     with phase("verify"):
         decodes = step.phases == Phase.DECODE
         first_positions = layout.starts + torch.where(decodes, 1, layout.row_counts)
-        width = drafts.tokens.shape[1]
-        relaxed = None
-        if markers := requests.needs.thinking_tokens:
-            relaxed = RelaxedAcceptance(config.relaxed_topk, config.relaxed_delta, *markers)
-        drawn_from = requests.draft_logits
-        draft_logits = None if drawn_from is None or not width else drawn_from[step.slots, :width]
-        verified = verify(
-            logits,
-            drafts.tokens,
-            requests.sampling,
-            first_positions,
-            parents=drafts.parents if requests.needs.branches else None,
-            draft_logits=draft_logits,
-            method=config.method,
-            slots=step.slots,
-            offsets=step.logit_offsets,
-            history=requests.counts,
-            bitmask=step.bitmask,
-            draft_vocab=None if draft_logits is None else draft_vocab,
-            relaxed=relaxed,
-            thinking=None if relaxed is None else requests.thinking[step.slots],
-            forced_acceptance=step.forced_acceptance,
-            max_depth=requests.needs.max_depth,
-        )
-
+        if step.verdict is None:
+            verified = _verify(config, logits, step, first_positions, draft_vocab)
+        else:
+            verified = _follow_verdict(step, *step.verdict)
         if requests.ranks is not None:
             fields = {name: value for name, value in vars(verified).items() if value is not None}
             agreed = requests.ranks.agree(*fields.values())
             verified = VerifyOutput(**dict(zip(fields, agreed, strict=True)))
 
         lengths = verified.lengths * (step.phases >= Phase.LAST_CHUNK)
-        ranks = torch.arange(width + 1, device=logits.device)
+        depths = torch.arange(verified.tokens.shape[1], device=lengths.device)
         # Keyed by position, so a repeated step writes the same again.
-        columns = torch.where(ranks < lengths[:, None], first_positions[:, None] + ranks, -1)
+        columns = torch.where(depths < lengths[:, None], first_positions[:, None] + depths, -1)
         requests.tokens[step.slots[:, None], columns] = verified.tokens.long()
         kept_rows = torch.where(decodes, lengths, layout.row_counts)
         ends = layout.starts + kept_rows
         return Accepted(verified, lengths, kept_rows, ends, requests.tokens[step.slots, ends])
+
+
+def _verify(
+    config: DecodingConfig,
+    logits: Tensor,
+    step: SpecMetadata,
+    first_positions: Tensor,
+    draft_vocab: DraftVocab | None,
+) -> VerifyOutput:
+    requests, drafts = step.requests, step.drafts
+    width = drafts.tokens.shape[1]
+    relaxed = None
+    if markers := requests.needs.thinking_tokens:
+        relaxed = RelaxedAcceptance(config.relaxed_topk, config.relaxed_delta, *markers)
+    drawn_from = requests.draft_logits
+    draft_logits = None if drawn_from is None or not width else drawn_from[step.slots, :width]
+    return verify(
+        logits,
+        drafts.tokens,
+        requests.sampling,
+        first_positions,
+        parents=drafts.parents if requests.needs.branches else None,
+        draft_logits=draft_logits,
+        method=config.method,
+        slots=step.slots,
+        offsets=step.logit_offsets,
+        history=requests.counts,
+        bitmask=step.bitmask,
+        draft_vocab=None if draft_logits is None else draft_vocab,
+        relaxed=relaxed,
+        thinking=None if relaxed is None else requests.thinking[step.slots],
+        forced_acceptance=step.forced_acceptance,
+        max_depth=requests.needs.max_depth,
+    )
+
+
+def _follow_verdict(step: SpecMetadata, tokens: Tensor, lengths: Tensor) -> VerifyOutput:
+    """Finds the path that the host's own sampler took. Leaving the drafts is an error."""
+    needs, drafts = step.requests.needs, step.drafts
+    if needs.thinking_tokens:
+        raise ValueError("use_relaxed_acceptance_for_thinking needs Forerun's own verifier")
+    batch, width = drafts.tokens.shape
+    if tokens.ndim != 2 or (len(tokens), *lengths.shape) != (batch, batch):
+        shapes = f"{list(tokens.shape)} and {list(lengths.shape)}"
+        raise ValueError(f"a verdict on {batch} requests can't have shapes {shapes}")
+    depths = torch.arange(width + 1, device=tokens.device)
+    error = (lengths < 1) | (lengths > min(width, needs.max_depth) + 1)
+    lengths = lengths.clamp(1, min(width, needs.max_depth) + 1)
+    is_past = depths >= lengths[:, None]
+    given = F.pad(tokens, (0, width + 1 - tokens.shape[1]), value=-1)
+    # Drafters look every emitted token up, even in a request that fails.
+    tokens = given.clamp(0, step.requests.vocab_size - 1).masked_fill(is_past, -1)
+    path = depths.repeat(batch, 1)
+    if needs.branches:
+        for depth in range(min(needs.max_depth, width)):
+            is_next = (drafts.parents == path[:, depth, None]) & (
+                drafts.tokens == tokens[:, depth, None]
+            )
+            path[:, depth + 1] = is_next.int().argmax(1) + 1
+    taken = path[:, 1:] - 1
+    strays = drafts.tokens.gather(1, taken) != tokens[:, :-1]
+    strays |= drafts.parents.gather(1, taken) != path[:, :-1]
+    error |= (strays & ~is_past[:, 1:]).any(1) | ((tokens != given) & ~is_past).any(1)
+    return VerifyOutput(tokens.int(), lengths.int(), path.masked_fill(is_past, -1).int(), error)
 
 
 def commit(

@@ -6,16 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from forerun.config import ResolvedDSparkConfig, ResolvedMTPConfig
+from forerun.config import TreeDecodingConfig
 from forerun.host import Drafts, SpecMetadata
 from forerun.kernels.ngram import ngram_lookup
 from forerun.kernels.tree import best_nodes, score_children, top_tokens
 from forerun.kernels.verify import DraftVocab
 from forerun.workers.chain import scoring_temperatures
-from forerun.workers.ngram import newest_tokens
+from forerun.workers.rows import newest_tokens
 from forerun.workers.step import Accepted
 
-GRAFT_NGRAM_SIZE = 8
+NGRAM_SIZE = 8
 
 Expand = Callable[[Tensor, Tensor], Tensor]
 """Drafts one level. Takes its nodes' tokens [B, F], and each one's parent as an index into the
@@ -23,7 +23,7 @@ level before [B, F]. Returns the logits of their children [B, F, draft vocabular
 
 
 def grow_tree(
-    config: ResolvedMTPConfig | ResolvedDSparkConfig,
+    config: TreeDecodingConfig,
     accepted: Accepted,
     step: SpecMetadata,
     vocab: DraftVocab | None,
@@ -37,13 +37,12 @@ def grow_tree(
     Args:
         root_logits: [B, draft vocabulary], for the token after the newest.
     """
-    assert config.dynamic_tree_max_topK is not None
     batch, device = len(root_logits), root_logits.device
-    width = min(config.dynamic_tree_max_topK, root_logits.shape[1])
+    width = min(config.tree_width, root_logits.shape[1])
     temperatures = scoring_temperatures(step)
     frontier_temperatures = temperatures.repeat_interleave(width)
     target_ids = None if vocab is None else vocab.target_ids
-    grafter = _Grafter(accepted, step) if config.use_ngram_grafts else None
+    ngrams = _NGrams(accepted, step) if getattr(config, "use_ngram_grafts", False) else None
 
     # Candidates are numbered from 1 as they are made. The frontier starts as the root, 0.
     logits = root_logits
@@ -53,8 +52,8 @@ def grow_tree(
     first_number = 1
     for depth in range(1, step.draft_len + 1):
         likeliest = top_tokens(logits, temperatures, width)
-        grafts = None if grafter is None else grafter.look_up()
-        children = score_children(*likeliest, frontier_scores, target_ids, grafts)
+        candidates = None if ngrams is None else ngrams.look_up()
+        children = score_children(*likeliest, frontier_scores, target_ids, candidates)
         tokens, scores = (each.view(batch, -1) for each in children)
         levels.append((tokens, scores, frontier))
         if depth == step.draft_len:
@@ -63,12 +62,12 @@ def grow_tree(
         sources, tokens = best // width, tokens.gather(1, best)
         frontier, frontier_scores = best + first_number, scores.gather(1, best).flatten()
         first_number += scores.shape[1]
-        if grafter is not None:
-            grafter.descend(tokens, sources)
+        if ngrams is not None:
+            ngrams.descend(tokens, sources)
         logits, temperatures = expand(tokens, sources).flatten(0, 1), frontier_temperatures
 
     tokens, scores, expanded = (torch.cat(column, dim=1) for column in zip(*levels, strict=True))
-    kept = best_nodes(scores, min(config.max_total_draft_tokens, scores.shape[1]))
+    kept = best_nodes(scores, min(config.max_drafts, scores.shape[1]))
     new_rows = torch.arange(1, kept.shape[1] + 1, device=device).expand_as(kept)
     rows = F.pad(torch.zeros_like(tokens).scatter(1, kept, new_rows), (1, 0))
     survival = scores.gather(1, kept)
@@ -77,11 +76,11 @@ def grow_tree(
 
 
 def select(states: Tensor, sources: Tensor) -> Tensor:
-    """Each node's share [B, F, D] of its parent level's `states` [B, F', D]."""
+    """Each node's row [B, F, D] of its parent level's `states` [B, F', D]."""
     return states.gather(1, sources[..., None].expand(-1, -1, states.shape[2]))
 
 
-def graft_share(matched: Tensor) -> Tensor:
+def ngram_weight(matched: Tensor) -> Tensor:
     """How much of a node's probability goes to the successor of a match of that many tokens.
 
     The line is fitted for likelihood, with the example head on prompts that its target wrote.
@@ -89,19 +88,19 @@ def graft_share(matched: Tensor) -> Tensor:
     return (0.12 * matched - 0.09).clamp(min=0)
 
 
-class _Grafter:
+class _NGrams:
     """Looks each frontier node's last tokens up in its request's text."""
 
     def __init__(self, accepted: Accepted, step: SpecMetadata) -> None:
         self._history, self._slots, self._lengths = step.history, step.slots, accepted.ends + 1
-        self._suffixes = newest_tokens(accepted, step, GRAFT_NGRAM_SIZE)[:, None]
-        self._shares = graft_share(torch.arange(GRAFT_NGRAM_SIZE + 1, device=step.slots.device))
+        self._suffixes = newest_tokens(accepted, step, NGRAM_SIZE)[:, None]
+        self._weights = ngram_weight(torch.arange(NGRAM_SIZE + 1, device=step.slots.device))
 
     def look_up(self) -> tuple[Tensor, Tensor]:
-        """The `grafts` of `score_children`."""
+        """Each node's n-gram candidate and its weight, for `score_children`."""
         history, slots = self._history, self._slots
         matched, successors = ngram_lookup(history, slots, self._lengths, self._suffixes)
-        return history[slots[:, None], successors].flatten(), self._shares[matched].flatten()
+        return history[slots[:, None], successors].flatten(), self._weights[matched].flatten()
 
     def descend(self, tokens: Tensor, sources: Tensor) -> None:
         """Moves on to the next level. The arguments are those of `Expand`."""
