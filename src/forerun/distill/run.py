@@ -36,7 +36,7 @@ from forerun.host import FeatureLayer
 from forerun.models.vocabulary import target_vocabulary
 
 HELD_OUT_EVERY = 64
-FINAL_NORMS = ("norm", "final_layer_norm", "final_layernorm", "ln_f")
+FINAL_NORMS = ("norm", "final_layer_norm", "final_layernorm")
 
 Report = Callable[[str, int, int, str], None]
 """Takes a stage's name, how much of it is done, out of how much, and a remark."""
@@ -102,6 +102,9 @@ def distill(
 def _rehearse(target: Target, work: Path, settings: DistillSettings) -> None:
     """Does the whole job on a few tokens, so that a model that it can't fit costs no hours."""
     work.mkdir(parents=True, exist_ok=True)
+    refusal = f"can't distil {settings.method} for a {target.config.model_type} model"
+    if not hasattr(target.decoder, "layers"):
+        raise ValueError(f"{refusal}, whose decoder has no `layers`: n-grams need no drafter")
     brief = settings.model_copy(update={"epochs": 1, "max_tokens": MIN_ANSWER_TOKENS})
     prompt = [0, 1]
     try:
@@ -116,9 +119,7 @@ def _rehearse(target: Target, work: Path, settings: DistillSettings) -> None:
         raise
     except Exception as error:
         hint = ". Try --method dspark, whose layers are its own" * (settings.method == "mtp")
-        raise ValueError(
-            f"can't distil {settings.method} for a {target.config.model_type} model: {error}{hint}"
-        ) from error
+        raise ValueError(f"{refusal}: {error}{hint}") from error
 
 
 def _fit(
