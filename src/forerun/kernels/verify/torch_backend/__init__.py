@@ -25,7 +25,7 @@ RAGGED = 0.75
 @torch.inference_mode()
 def verify(problem: Problem, out: VerifyOutput) -> None:
     """Fills `out`."""
-    batch, vocab_size = len(out.lengths), problem.target_logits.shape[-1]
+    batch, vocab_size = out.lengths.shape[0], problem.target_logits.shape[-1]
     rule: Callable[[Requests], Step] = match_chains
     rows_at_once = problem.max_depth + 1
     if problem.draft_logits is not None:

@@ -117,7 +117,8 @@ def race(weights: Tensor, clocks: Tensor, greedy: Tensor) -> Tensor:
     clocks = clocks.masked_fill(greedy, 1)
     totals = torch.where(greedy, totals.clamp(max=1), totals)
     block = totals.div_(clocks[:, BLOCK:]).argmax(1)
-    lane = _block_of(blocks, block).div_(clocks[:, : blocks.shape[2]]).argmax(1)
+    winners = blocks.gather(1, block.view(-1, 1, 1).expand(-1, 1, blocks.shape[2]))[:, 0]
+    lane = winners.div_(clocks[:, : blocks.shape[2]]).argmax(1)
     return lane.add_(block, alpha=BLOCK)
 
 
@@ -127,12 +128,18 @@ def draw(logits: Tensor, options: Options, clocks: Tensor) -> tuple[Tensor, Tens
     return race(weights, clocks, options.greedy), bad
 
 
-def argmax(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """The first best token, [R], of each row of `logits` [R, V], and which rows are bad, [R]."""
+def argmax(logits: Tensor, shape: tuple[int, ...] = (-1,)) -> tuple[Tensor, Tensor]:
+    """The first best token of each row of `logits` [R, V], and which rows are bad, in `shape`."""
     # `amax` is vectorised and `argmax` is not, so the latter sees only the best block.
-    blocks = _in_blocks(logits.float(), -math.inf)
-    best, block = blocks.amax(2).max(1)
-    return _block_of(blocks, block).argmax(1).add_(block, alpha=BLOCK), _not_finite(best)
+    rows, size = logits.shape
+    # Blocks of any width will do here, and one that divides the row saves a padded copy.
+    if (width := math.gcd(size, BLOCK)) >= BLOCK // 4:
+        blocks = logits.float().view(rows, -1, width)
+    else:
+        blocks, width = _in_blocks(logits, -math.inf).float(), BLOCK
+    best, block = blocks.amax(2, keepdim=True).max(1, keepdim=True)
+    lane = blocks.gather(1, block.expand(-1, 1, blocks.shape[2])).argmax(2, keepdim=True)
+    return lane.add_(block, alpha=width).view(shape), _not_finite(best).view(shape)
 
 
 def _not_finite(values: Tensor) -> Tensor:
@@ -144,8 +151,4 @@ def _in_blocks(rows: Tensor, padding: float) -> Tensor:
         return rows[:, None]
     if missing := -rows.shape[1] % BLOCK:
         rows = pad(rows, (0, missing), value=padding)
-    return rows.unflatten(1, (-1, BLOCK))
-
-
-def _block_of(blocks: Tensor, block: Tensor) -> Tensor:
-    return blocks.gather(1, block.view(-1, 1, 1).expand(-1, 1, blocks.shape[2]))[:, 0]
+    return rows.view(rows.shape[0], -1, BLOCK)

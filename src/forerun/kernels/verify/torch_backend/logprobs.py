@@ -19,7 +19,7 @@ def write_logprobs(requests: Requests, step: Step, out: VerifyOutput, chunk: sli
     out.top_tokens[chunk] = -1
     count = min(out.top_tokens.shape[2], requests.vocab_size)
     # The stand-in token of a request in error has no probability.
-    reported = (step.path >= 0).sum(1, keepdim=True) - step.error[:, None].long()
+    reported = step.last + ~step.error
 
     for depth in range(step.path.shape[1]):
         emits = depth < reported

@@ -8,13 +8,13 @@ from forerun.kernels.verify.batch import Feature, FloatField
 from forerun.kernels.verify.noise import Stream
 from forerun.kernels.verify.torch_backend import noise
 from forerun.kernels.verify.torch_backend.distribution import argmax, draw
-from forerun.kernels.verify.torch_backend.requests import Requests, Step
+from forerun.kernels.verify.torch_backend.requests import Requests, Step, first_columns
 from forerun.kernels.verify.types import Problem, RelaxedAcceptance
 
 
 def match_chains(requests: Requests, draws: tuple[Tensor, Tensor] | None = None) -> Step:
     """Draws from every row at once, unless `draw_ragged_chains` has for the whole batch."""
-    drafts, levels = requests.drafts[:, : requests.problem.max_depth], requests.levels
+    drafts, levels = first_columns(requests.drafts, requests.problem.max_depth), requests.levels
     if draws is None:
         tokens, bad = _draw_chains(requests, levels)
     else:
@@ -50,9 +50,8 @@ def _draw_chains(requests: Requests, levels: Tensor) -> tuple[Tensor, Tensor]:
     logits, clocks = requests.edited_chains(levels), _clocks(requests, levels)
     width = levels.shape[-1]
     if clocks is None:
-        tokens, bad = argmax(logits)
-    else:
-        tokens, bad = draw(logits, requests.options.repeated(width), clocks.flatten(0, 1))
+        return argmax(logits, (-1, width))
+    tokens, bad = draw(logits, requests.options.repeated(width), clocks.flatten(0, 1))
     return tokens.view(-1, width), bad.view(-1, width)
 
 
@@ -116,7 +115,8 @@ def _trim(requests: Requests, tokens: Tensor, path: Tensor, descends: Tensor, ba
     """Ends each request at its first refusal or bad row. `descends` lacks the last level."""
     if requests.unusable is not None:
         bad = bad | requests.unusable[:, None]
-    dropped = pad(~descends | bad[:, :-1], (1, 0)).cummax(1).values
+    last = (pad(descends, (0, 1)) > bad).min(1, keepdim=True).indices
+    dropped = requests.levels > last
     tokens = tokens.masked_fill_(bad, 0).masked_fill_(dropped, -1)
 
     problem, thinking = requests.problem, None
@@ -124,7 +124,7 @@ def _trim(requests: Requests, tokens: Tensor, path: Tensor, descends: Tensor, ba
         thinking = problem.thinking[requests.chunk]
         for token in tokens.unbind(1):
             thinking = _think(thinking, token, problem.relaxed)
-    return Step(tokens, path.masked_fill(dropped, -1), (bad & ~dropped).any(1), thinking)
+    return Step(tokens, path.masked_fill(dropped, -1), last, bad.gather(1, last), thinking)
 
 
 def _near_best(logits: Tensor, requests: Requests, relaxed: RelaxedAcceptance) -> Tensor:

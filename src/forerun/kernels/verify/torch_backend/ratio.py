@@ -61,7 +61,7 @@ def verify_by_ratios(requests: Requests) -> Step:
     error = bad.gather(1, count)
     tokens = pad(drafts, (0, 1)).scatter_(1, count, last[:, None].masked_fill_(error, 0))
     emits = levels <= count
-    return Step(tokens.where(emits, -1), levels.where(emits, -1), error[:, 0])
+    return Step(tokens.where(emits, -1), levels.where(emits, -1), count, error)
 
 
 def _carried_weights(ratios: Tensor) -> Tensor:

@@ -1,13 +1,13 @@
 """A few requests of a call: their rows, the edits to those rows, and their result."""
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from forerun.kernels.verify.batch import Feature, FloatField, IntField
+from forerun.kernels.verify.batch import EDITS, Feature, FloatField, IntField
 from forerun.kernels.verify.history import ONE_OUTPUT
 from forerun.kernels.verify.noise import Stream
 from forerun.kernels.verify.torch_backend import noise
@@ -15,39 +15,46 @@ from forerun.kernels.verify.torch_backend.distribution import Options
 from forerun.kernels.verify.types import Problem, VerifyOutput
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """What B requests emit, in at most T tokens each.
 
     Attributes:
         tokens: [B, T], padded with -1.
         path: [B, T], padded with -1.
-        error: [B] bool.
+        last: [B, 1], the depth of each request's last token.
+        error: [B, 1] bool.
         thinking: [B] bool.
     """
 
     tokens: Tensor
     path: Tensor
+    last: Tensor
     error: Tensor
     thinking: Tensor | None = None
 
     def write(self, out: VerifyOutput, chunk: slice) -> None:
-        width = self.tokens.shape[1]
-        for buffer, values in ((out.tokens, self.tokens), (out.path, self.path)):
-            buffer[chunk, :width] = values
-            if width < buffer.shape[1]:
-                buffer[chunk, width:] = -1
-        out.lengths[chunk] = (self.path >= 0).sum(1)
-        out.error[chunk] = self.error
+        tokens, path, lengths, error = out.tokens, out.path, out.lengths, out.error
+        batch, width = self.tokens.shape
+        # At batch 1, each view costs as much as a copy.
+        if (batch, width) != tokens.shape:
+            tokens, path = (each[chunk].fill_(-1)[:, :width] for each in (tokens, path))
+            lengths, error = lengths[chunk], error[chunk]
+        tokens.copy_(self.tokens)
+        path.copy_(self.path)
+        lengths.copy_(self.last.view(batch)).add_(1)
+        error.copy_(self.error.view(batch))
         if out.thinking is not None and self.thinking is not None:
             out.thinking[chunk] = self.thinking
+
+
+def first_columns(tensor: Tensor, count: int) -> Tensor:
+    return tensor if tensor.shape[1] == count else tensor[:, :count]
 
 
 class Requests:
     """The B requests in `chunk`.
 
     Attributes:
-        positions: [B, 1].
         drafts: [B, N] int64, with -1 for those that have no row.
         levels: 0..max_depth.
         unusable: [B] bool: the request's offsets give it no root. None without offsets.
@@ -56,26 +63,36 @@ class Requests:
     def __init__(self, problem: Problem, chunk: slice | Tensor) -> None:
         self.problem = problem
         self.chunk = chunk
+        batch = problem.draft_tokens.shape[0]
+        self._is_whole = isinstance(chunk, slice) and chunk == slice(0, batch)
         self.features = problem.params.features
         self.vocab_size = problem.target_logits.shape[-1]
         self.device = problem.params.device
-        self.positions = problem.positions[chunk, None]
-        self.drafts = problem.draft_tokens[chunk].long()
+        self.drafts = self.own(problem.draft_tokens).long()
         self.levels = self.arange(0, problem.max_depth + 1)
         self.unusable: Tensor | None = None
         if problem.offsets is not None:
             num_rows = len(problem.target_logits)
-            first, end = problem.offsets[:-1][chunk], problem.offsets[1:][chunk]
+            first, end = self.own(problem.offsets[:-1]), self.own(problem.offsets[1:])
             self.unusable = (first < 0) | (end <= first) | (end > num_rows)
             self._first_row = first[:, None]
             has_row = self._first_row + self.arange(1, self.drafts.shape[1] + 1) < end[:, None]
             self.drafts = self.drafts.where(has_row, -1)
+
+    def own(self, tensor: Tensor) -> Tensor:
+        """These requests' part of a tensor that has an entry for each request of the call."""
+        return tensor if self._is_whole else tensor[self.chunk]
 
     def arange(self, start: int, end: int) -> Tensor:
         return torch.arange(start, end, device=self.device)
 
     def in_vocabulary(self, tokens: Tensor) -> Tensor:
         return (tokens >= 0) & (tokens < self.vocab_size)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """[B, 1]"""
+        return self.problem.positions[self.chunk, None]
 
     @cached_property
     def slots(self) -> Tensor:
@@ -102,9 +119,9 @@ class Requests:
         if self.problem.offsets is not None:
             rows = (self._first_row + nodes).clamp_(0, len(tensor) - 1)
             return tensor.index_select(0, rows.flatten())
-        tensor = tensor[self.chunk]
+        tensor = self.own(tensor)
         if nodes is self.levels:
-            return tensor[:, : len(nodes)].flatten(0, 1)
+            return first_columns(tensor, nodes.shape[0]).flatten(0, 1)
         if len(tensor) > 1 and tensor.stride(0) != tensor.shape[1] * tensor.stride(1):
             return tensor[self.arange(0, len(tensor))[:, None], nodes].flatten(0, 1)
         # One flat index copies whole rows, where a pair copies element by element.
@@ -127,10 +144,10 @@ class Requests:
         """
         problem = self.problem
         logits = self.rows(problem.target_logits, nodes)
-        if problem.bitmask is None and not self.features & (Feature.BIAS | Feature.PENALTIES):
+        if problem.bitmask is None and not self.features & EDITS:
             return logits
         # Masks are added, not assigned, so that they don't hide a NaN.
-        shape = (len(self.drafts), nodes.shape[-1], -1)
+        shape = (self.drafts.shape[0], nodes.shape[-1], -1)
         edited = logits.to(torch.float32, copy=True).reshape(shape)
         if problem.params.biases is not None and problem.params.max_biased:
             self._add_biases(edited, problem.params.biases, depths)
