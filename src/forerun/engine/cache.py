@@ -15,6 +15,9 @@ class PagedCache:
     """A pool of pages for every layer, target's and drafter's alike, under one page table.
 
     Until `resize`, it has only the reserved page, which is enough for dummy runs.
+
+    Attributes:
+        max_idle_pages: `PagePool`'s `max_idle`, from the next `resize` on.
     """
 
     def __init__(
@@ -36,12 +39,13 @@ class PagedCache:
         for layer, shape in shapes.items():
             self._target_layers[shape].append(CacheKey(False, layer))
         self._layers: dict[CacheKey, Tensor] = {}
+        self.max_idle_pages: int | None = None
         self.resize(0)
 
     def resize(self, num_cells: int) -> None:
         """Makes every pool anew. No slot may hold pages, and no graph may have been captured."""
         self._num_pages = RESERVED_PAGES + pages_for(num_cells)
-        self.pages = PagePool(self._num_pages, len(self._listed))
+        self.pages = PagePool(self._num_pages, len(self._listed), self.max_idle_pages)
         self.target_pools = [
             self._add_pool(keys, shape) for shape, keys in self._target_layers.items()
         ]

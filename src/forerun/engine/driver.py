@@ -62,12 +62,19 @@ class Driver:
         self._turn: dict[str, _Caller] = {}
         self._is_torn = False
         self._steps = 0
+        self._adder = get_ident()
 
     @property
     def has_work(self) -> bool:
         return bool(self._posted or self._unfinished)
 
     def add(self, requests: Iterable[Request]) -> None:
+        if self._core.table.ranks is not None and self.has_work and self._adder != get_ident():
+            raise RuntimeError(
+                "with tensor_parallel, all ranks must see the same calls in the same order, so "
+                "only one thread at a time may have requests"
+            )
+        self._adder = get_ident()
         self._posted.extend(requests)
 
     def abort(self, results: Iterable[Generation], *, wait: bool) -> None:

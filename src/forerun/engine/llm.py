@@ -1,11 +1,9 @@
 """`LLM`: the engine's public face."""
 
-import operator
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from transformers import AutoTokenizer
@@ -13,21 +11,22 @@ from transformers import AutoTokenizer
 from forerun.checkpoints.drafter import load_speculation
 from forerun.checkpoints.target import ModelSource, Target
 from forerun.checkpoints.updates import update_weights
-from forerun.config import DecodingConfig, SamplingParams
+from forerun.config import DecodingConfig, NGramDecodingConfig, SamplingParams
 from forerun.engine import memory
+from forerun.engine.chat import (
+    Conversation,
+    check_template_options,
+    encode_conversation,
+    split_conversations,
+)
+from forerun.engine.constraints import TokenMask
 from forerun.engine.core import EngineCore
 from forerun.engine.driver import Driver, default_modes
-from forerun.engine.request import Request, TokenMask
+from forerun.engine.intake import Intake
+from forerun.engine.prompts import Prompt, encode_text, single_prompt, split_prompts
 from forerun.engine.results import Generation, StreamUpdate
 from forerun.engine.streaming import stream_updates
-from forerun.engine.text import TextStream, Vocabulary
 from forerun.workers import SpecWorkerBase
-
-if TYPE_CHECKING:
-    from forerun.engine.grammar import Grammars
-
-Prompt = str | Sequence[int]
-Conversation = Sequence[Mapping[str, Any]]
 
 DEFAULT_MAX_SEQ_LEN = 32_768
 
@@ -41,7 +40,8 @@ class LLM:
         model: A hub id, a folder, or a loaded model, which is left as it is.
         speculative_config: How to speculate, or a worker of your own. None decodes plainly.
         draft_model: What the worker drafts with, in place of loading `speculative_model`.
-        tokenizer: By default the model's, if it was given by name. Token ids need none.
+        tokenizer: One, or its name. By default the model's, if it was given by name. Token ids need
+            none.
         dtype, device: By default the checkpoint's dtype, on a GPU if there is one. A loaded model
             keeps its own.
         max_batch_size: How many requests run at once. The rest wait.
@@ -49,8 +49,8 @@ class LLM:
             to what a cache that is sized from free memory holds.
         prefill_chunk_size: The most prompt tokens in one step.
         kv_cache_tokens: The size of the cache that all requests share. When it is full, the
-            youngest request waits, and later prefills again. On a GPU, the default follows from
-            the free memory.
+            youngest request waits, and later prefills again. The default follows from
+            the device's memory.
         free_gpu_memory_fraction: The share of the free memory, less a step's own needs, that such a
             cache takes. By default 0.9; or 0.5 for a loaded model, whose owner has other work.
         prefix_caching: Reuse the cache of prompts that begin alike. Hybrid models never do.
@@ -62,7 +62,6 @@ class LLM:
             drafts per step on average, whatever they are.
     """
 
-    @default_modes()
     def __init__(
         self,
         model: ModelSource | Target,
@@ -85,61 +84,86 @@ class LLM:
         _check_at_least(1, max_batch_size=max_batch_size, prefill_chunk_size=prefill_chunk_size)
         _check_at_least(2, max_seq_len=max_seq_len)
         _check_at_least(0, forced_acceptance=forced_acceptance)
-        self.target = target = (
-            model if isinstance(model, Target) else Target(model, dtype, device, tensor_parallel)
-        )
+        if draft_model is not None and isinstance(speculative_config, NGramDecodingConfig | None):
+            raise ValueError("draft_model needs a speculative_config that drafts with a model")
+        if isinstance(model, Target):
+            _check_agrees(model, dtype, device, tensor_parallel)
+            self.target = target = model
+        else:
+            with default_modes():
+                self.target = target = Target(model, dtype, device, tensor_parallel)
         is_loaded = not isinstance(model, str | PathLike)
         fraction = memory.cache_fraction(
             free_gpu_memory_fraction, kv_cache_tokens, target.device, is_loaded
         )
-        self.tokenizer = tokenizer
         self.max_seq_len = max_seq_len or min(target.max_positions, DEFAULT_MAX_SEQ_LEN)
         if self.max_seq_len > target.max_positions:
             raise ValueError(
                 f"max_seq_len={max_seq_len} exceeds the model's {target.max_positions}"
             )
         _check_at_least(self.max_seq_len, kv_cache_tokens=kv_cache_tokens)
-        if tokenizer is None and isinstance(model, str | PathLike):
-            self.tokenizer = load_tokenizer(model)
+        if isinstance(tokenizer, str | PathLike):
+            tokenizer = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
+        elif tokenizer is None and isinstance(model, str | PathLike):
+            tokenizer = load_tokenizer(model)
+        self.tokenizer = tokenizer
 
-        if isinstance(speculative_config, SpecWorkerBase):
-            self.worker = speculative_config
-        else:
-            self.worker, draft_model = load_speculation(target, speculative_config, draft_model)
-        self.draft_model = draft_model
-        self.core = EngineCore(
-            target,
-            self.worker,
-            draft_model,
-            max_batch_size=max_batch_size,
-            max_seq_len=self.max_seq_len,
-            min_seq_len=max_seq_len or min(self.max_seq_len, memory.MIN_DEFAULT_SEQ_LEN),
-            prefill_chunk_size=prefill_chunk_size,
-            kv_cache_tokens=kv_cache_tokens,
-            fraction=fraction,
-            prefix_caching=prefix_caching,
-            cuda_graphs=cuda_graphs,
-            forced_acceptance=forced_acceptance,
-        )
+        with default_modes():
+            if isinstance(speculative_config, SpecWorkerBase):
+                self.worker = speculative_config
+            else:
+                self.worker, draft_model = load_speculation(target, speculative_config, draft_model)
+            self.draft_model = draft_model
+            self.core = EngineCore(
+                target,
+                self.worker,
+                draft_model,
+                max_batch_size=max_batch_size,
+                max_seq_len=self.max_seq_len,
+                min_seq_len=max_seq_len or min(self.max_seq_len, memory.MIN_DEFAULT_SEQ_LEN),
+                prefill_chunk_size=prefill_chunk_size,
+                kv_cache_tokens=kv_cache_tokens,
+                fraction=fraction,
+                prefix_caching=prefix_caching,
+                cuda_graphs=cuda_graphs,
+                forced_acceptance=forced_acceptance,
+            )
         self.max_seq_len = self.core.max_seq_len
         self.driver = Driver(self.core)
-        self._vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer)
+        self._intake = Intake(target, tokenizer, self.core.table)
+
+    @property
+    def default_params(self) -> SamplingParams:
+        """What a request without `SamplingParams` gets: the model's generation config."""
+        return self._intake.default_params
+
+    @property
+    def eos_token_ids(self) -> tuple[int, ...]:
+        """The tokens that end a request: the configs' and the tokenizer's."""
+        return self._intake.eos_token_ids
 
     def generate(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: Prompt | Iterable[Prompt],
         params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         token_mask: TokenMask | None = None,
     ) -> list[Generation]:
-        """Completes texts or token-id lists, under one `SamplingParams` or one each."""
-        is_single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], int))
-        each_prompt: Sequence[Any] = [prompts] if is_single else prompts
-        each_params = params if isinstance(params, Sequence) else [params] * len(each_prompt)
+        """Completes one prompt or several, under one `SamplingParams` or one each.
+
+        The results are in the prompts' order, with each prompt's `n` samples side by side.
+        """
+        each_prompt = split_prompts(prompts)
+        if isinstance(params, Sequence):
+            each_params = [self._intake.checked(one) for one in params]
+        else:
+            each_params = [self._intake.checked(params)] * len(each_prompt)
         if len(each_params) != len(each_prompt):
             raise ValueError(f"{len(each_prompt)} prompts, but {len(each_params)} SamplingParams")
         requests = [
-            self._request(*one, token_mask) for one in zip(each_prompt, each_params, strict=True)
+            request
+            for prompt, its_params in zip(each_prompt, each_params, strict=True)
+            for request in self._intake.requests(prompt, its_params, token_mask)
         ]
         results = [request.result for request in requests]
         try:
@@ -152,15 +176,25 @@ class LLM:
 
     def chat(
         self,
-        conversations: Conversation | Sequence[Conversation],
+        conversations: Conversation | Iterable[Conversation],
         params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         token_mask: TokenMask | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **template_options: Any,
     ) -> list[Generation]:
-        """Answers one list of `{"role": ..., "content": ...}` messages, or several."""
-        is_single = len(conversations) > 0 and isinstance(conversations[0], Mapping)
-        each: Sequence[Any] = [conversations] if is_single else conversations
-        return self.generate([self.encode_chat(one) for one in each], params, token_mask=token_mask)
+        """Answers one list of `{"role": ..., "content": ...}` messages, or several.
+
+        Args:
+            chat_template_kwargs: Variables for the template, which needn't use them.
+            template_options: `tools`, `chat_template`, `continue_final_message` or another keyword
+                of `apply_chat_template`; or a variable that the template uses.
+        """
+        if template_options:
+            check_template_options(self._intake.require_tokenizer("chat"), template_options)
+        options = {**(chat_template_kwargs or {}), **template_options}
+        prompts = [self.encode_chat(one, **options) for one in split_conversations(conversations)]
+        return self.generate(prompts, params, token_mask=token_mask)
 
     def stream(
         self,
@@ -168,9 +202,11 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         token_mask: TokenMask | None = None,
-    ) -> Iterator[StreamUpdate]:
-        """Yields one request's output as it comes. Closing the iterator aborts the request."""
-        return stream_updates(self.driver, [self._request(prompt, params, token_mask)])
+    ) -> Generator[StreamUpdate, None, None]:
+        """Yields one prompt's output as it comes. Closing the iterator aborts the request."""
+        params = self._intake.checked(params)
+        requests = self._intake.requests(single_prompt(prompt), params, token_mask)
+        return stream_updates(self.driver, requests)
 
     def submit(
         self,
@@ -180,7 +216,10 @@ class LLM:
         token_mask: TokenMask | None = None,
     ) -> Generation:
         """Queues a request, and returns its result, which each `step` then adds to."""
-        request = self._request(prompt, params, token_mask)
+        params = self._intake.checked(params)
+        if params.n > 1:
+            raise ValueError(f"submit gives one result: call it for each of the n={params.n}")
+        [request] = self._intake.requests(single_prompt(prompt), params, token_mask)
         try:
             self.driver.add([request])
             return request.result
@@ -188,35 +227,11 @@ class LLM:
             self.driver.abort([request.result], wait=False)
             raise
 
-    def _request(
-        self, prompt: Prompt, params: SamplingParams | None, token_mask: TokenMask | None
-    ) -> Request:
-        params = params or SamplingParams()
-        tokens = self._encode(prompt)
-        self.core.table.check(tokens, params)
-        if params.stop:
-            self._require_tokenizer("a stop string")
-        eos_tokens = () if params.ignore_eos else self.target.eos_token_ids
-        if params.json_schema is not None:
-            if token_mask is not None:
-                raise ValueError("a request can have a json_schema or a token_mask, not both")
-            token_mask = self._grammars.json_mask(params.json_schema)
-            eos_tokens += self._grammars.end_tokens
-        room = self.max_seq_len - len(tokens)
-        return Request(
-            result=Generation(tokens, logprobs=None if params.logprobs is None else []),
-            tokens=tokens[:],
-            params=self.core.table.seeded(params),
-            stop_tokens=frozenset(params.stop_token_ids + eos_tokens),
-            max_tokens=min(params.max_tokens or room, room),
-            text=None
-            if self._vocabulary is None
-            else TextStream(self._vocabulary, tokens, params.stop),
-            token_mask=token_mask,
-        )
-
     def step(self) -> bool:
-        """Runs one step, and returns whether requests remain. If it raises, call it again."""
+        """Runs one step, or waits for another thread's, and returns whether requests remain.
+
+        If it raises, call it again.
+        """
         self.driver.step()
         return self.driver.has_work
 
@@ -232,7 +247,7 @@ class LLM:
         """Replaces some or all weights in place, and drops what was computed from the old ones.
 
         Call it with nothing after changing a loaded model's weights yourself. Unfinished requests
-        keep their tokens, and prefill them again.
+        keep their tokens, and prefill them again. It waits for a step that another thread runs.
         """
 
         def update() -> None:
@@ -243,36 +258,14 @@ class LLM:
 
     def encode_chat(self, messages: Conversation, **template_options: Any) -> list[int]:
         """The token ids of a conversation under the chat template, up to the model's turn."""
-        return self._require_tokenizer("chat").apply_chat_template(
-            list(messages), add_generation_prompt=True, return_dict=False, **template_options
-        )
+        tokenizer = self._intake.require_tokenizer("chat")
+        return encode_conversation(tokenizer, messages, **template_options)
 
     def encode_question(self, text: str) -> list[int]:
         """One turn of the user's under the chat template, or the bare text if there is none."""
-        if self._require_tokenizer("a text prompt").chat_template is None:
-            return self._encode(text)
+        if self._intake.require_tokenizer("a text prompt").chat_template is None:
+            return encode_text(self.tokenizer, text)
         return self.encode_chat([{"role": "user", "content": text}])
-
-    @cached_property
-    def _grammars(self) -> "Grammars":
-        try:
-            from forerun.engine.grammar import Grammars
-        except ModuleNotFoundError as error:
-            raise ImportError(f"json_schema needs the [json] extra: {error}") from error
-        return Grammars(self._require_tokenizer("json_schema"), self.target)
-
-    def _encode(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str):
-            return self._require_tokenizer("a text prompt").encode(prompt) if prompt else []
-        try:
-            return [operator.index(token) for token in prompt]
-        except TypeError:
-            raise ValueError("a prompt must be a text or a list of token ids") from None
-
-    def _require_tokenizer(self, purpose: str) -> Any:
-        if self.tokenizer is None:
-            raise ValueError(f"{purpose} needs a tokenizer: pass tokenizer= to LLM")
-        return self.tokenizer
 
 
 def load_tokenizer(source: str | PathLike[str]) -> Any:
@@ -281,6 +274,22 @@ def load_tokenizer(source: str | PathLike[str]) -> Any:
     if folder.is_dir() and not any(folder.glob("tokenizer*")):
         return None
     return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+
+
+def _check_agrees(
+    target: Target,
+    dtype: str | torch.dtype | None,
+    device: str | torch.device | None,
+    tensor_parallel: bool,
+) -> None:
+    own = target.device
+    agrees = {
+        "dtype": dtype in (None, "auto", target.dtype, str(target.dtype).removeprefix("torch.")),
+        "device": device is None or torch.device(device) in (own, torch.device(own.type)),
+        "tensor_parallel": not tensor_parallel or target.ranks is not None,
+    }
+    if names := [name for name, is_met in agrees.items() if not is_met]:
+        raise ValueError(f"a Target is loaded already: give {' and '.join(names)} to Target")
 
 
 def _check_at_least(minimum: int, **options: float | None) -> None:

@@ -1,10 +1,13 @@
 """Token masks for structured output, at every node of a step's drafts."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from forerun.engine.constraints import Bits, allows, words_for
 from forerun.engine.request import Request
 from forerun.host import Phase, SpecMetadata
 
@@ -22,8 +25,8 @@ class StepMasks:
 
     def bitmask(self, step: SpecMetadata) -> Tensor:
         """[R, ceil(V / 32)]. This waits for the drafts."""
-        words = -(-step.requests.vocab_size // 32)
-        bitmask = torch.full((len(step.logit_rows), words), -1, dtype=torch.int32)
+        words = words_for(step.requests.vocab_size)
+        bitmask = np.full((len(step.logit_rows), words), -1, np.int32)
         offsets = step.logit_offsets.tolist()
         tokens, parents = step.drafts.tokens.tolist(), step.drafts.parents.tolist()
         for index, request in enumerate(self._batch):
@@ -32,28 +35,25 @@ class StepMasks:
             rows = bitmask[offsets[index] : offsets[index + 1]]
             try:
                 _fill_rows(request, rows, tokens[index], parents[index])
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # the caller's code must not cost its batch-mates anything
-                self.errors[request] = f"token_mask failed: {error!r}"
-        return bitmask.to(step.slots.device)
+            except ValueError as error:  # it must not cost the other requests anything
+                self.errors[request] = str(error)
+        return torch.from_numpy(bitmask).to(step.slots.device)
 
 
-def _fill_rows(request: Request, rows: Tensor, tokens: list[int], parents: list[int]) -> None:
+def _fill_rows(request: Request, rows: Bits, tokens: list[int], parents: list[int]) -> None:
+    """Walks the tree depth first, so that a grammar moves by one token from node to node."""
     assert request.token_mask is not None
-    paths = {0: request.result.token_ids[:]}
-    for row in range(len(rows)):
-        if row:
-            # A mask is never asked about a path that it forbids, or that has stopped.
-            token, parent = tokens[row - 1], parents[row - 1]
-            reachable = parent in paths and 0 <= token < 32 * rows.shape[1]
-            if not reachable or not int(rows[parent, token // 32]) >> token % 32 & 1:
-                continue
-            path = [*paths[parent], token]
-            if token in request.stop_tokens or len(path) >= request.max_tokens:
-                continue
-            paths[row] = path
-        if (allowed := request.token_mask(paths[row])) is not None:
-            if allowed.dtype != torch.int32 or allowed.numel() != rows.shape[1]:
-                raise ValueError(f"it must give {rows.shape[1]} int32 words")
-            rows[row] = allowed.flatten()
+    output = request.result.token_ids
+    children = defaultdict(list)
+    for row in range(1, len(rows)):
+        children[parents[row - 1]].append(row)
+    to_visit: list[tuple[int, tuple[int, ...]]] = [(0, ())]
+    while to_visit:
+        row, drafts = to_visit.pop()
+        request.token_mask.fill(rows[row], output, drafts)
+        # A mask is never asked about a path that it forbids, or that has ended.
+        if len(output) + len(drafts) + 1 < request.max_tokens:
+            for child in reversed(children[row]):
+                token = tokens[child - 1]
+                if allows(rows[row], token) and token not in request.stop_tokens:
+                    to_visit.append((child, (*drafts, token)))

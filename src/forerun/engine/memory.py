@@ -1,9 +1,12 @@
 """How large the KV cache is, if the caller doesn't say."""
 
 import gc
+import logging
 import warnings
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 
 from forerun.engine.pages import PAGE_SIZE, pages_for
@@ -12,6 +15,11 @@ from forerun.host import WorkerNeeds
 from forerun.host.step import MAX_BACKLOG
 
 CPU_CACHE_TOKENS = 65_536
+# The shares of the machine's memory for a CPU's whole cache, and for prefixes that nobody is using.
+CPU_CACHE_FRACTION, CPU_PREFIX_FRACTION = 1 / 4, 1 / 32
+CGROUP_LIMITS = [
+    Path("/sys/fs/cgroup", one) for one in ("memory.max", "memory/memory.limit_in_bytes")
+]
 # The share of the spare memory that the cache takes. Who loaded the model has work of their own.
 FRACTION_ALONE, FRACTION_BESIDE_CALLER = 0.9, 0.5
 # For what doesn't grow with a step: kernels, graphs' own data, the allocator's rounding.
@@ -64,9 +72,7 @@ def default_cache_size(
     """On a GPU, this runs dummy runs first. No request may have been admitted yet."""
     target, table = runner.target, runner.table
     if not has_own_memory(table.device):
-        wanted = demand.max_batch_size * (demand.max_seq_len + demand.overhang)
-        tokens = max(min(wanted, CPU_CACHE_TOKENS), demand.max_seq_len)
-        return CacheSize(tokens + demand.overhang, demand.max_seq_len)
+        return _size_for_cpu(runner, demand)
 
     # These make the drafter's caches and the worker's buffers, which are then no longer a guess.
     with torch.no_grad():
@@ -83,8 +89,7 @@ def default_cache_size(
     )
     # Graphs keep a pool of their own, which eager steps can't borrow.
     spare = free_bytes(table.device) - FIXED_HEADROOM - headroom * (2 if uses_graphs else 1)
-    if table.ranks is not None:
-        spare = int(table.ranks.gather(torch.tensor([spare], device=table.device)).min())
+    spare = _least_of_ranks(runner, spare)
     cell_bytes = runner.attention.cache.cell_bytes(table.needs.draft_caches)
     size = fit_cache(demand, spare, cell_bytes, fraction)
     if size.max_seq_len < demand.max_seq_len:
@@ -94,6 +99,29 @@ def default_cache_size(
             stacklevel=4,
         )
     return size
+
+
+def _size_for_cpu(runner: Runner, demand: CacheDemand) -> CacheSize:
+    """Also limits the prefixes that the cache keeps, which would come to touch all its pages."""
+    cache, memory = runner.attention.cache, _least_of_ranks(runner, machine_bytes())
+    cell_bytes = max(cache.cell_bytes(runner.table.needs.draft_caches), 1)
+    wanted = demand.max_batch_size * (demand.max_seq_len + demand.overhang)
+    share = int(memory * CPU_CACHE_FRACTION) // cell_bytes
+    tokens = max(min(wanted, CPU_CACHE_TOKENS, share), demand.max_seq_len)
+    prefix_tokens = min(int(memory * CPU_PREFIX_FRACTION) // cell_bytes, tokens)
+    cache.max_idle_pages = prefix_tokens // PAGE_SIZE
+    logging.getLogger(__name__).info(
+        "The KV cache grows with use, to at most %d tokens (%d MiB). "
+        "It keeps %d tokens (%d MiB) of finished requests' prefixes.",
+        *(tokens, tokens * cell_bytes >> 20, prefix_tokens, prefix_tokens * cell_bytes >> 20),
+    )
+    return CacheSize(tokens + demand.overhang, demand.max_seq_len)
+
+
+def _least_of_ranks(runner: Runner, value: int) -> int:
+    if (ranks := runner.table.ranks) is None:
+        return value
+    return int(ranks.gather(torch.tensor([value], device=runner.table.device)).min())
 
 
 def fit_cache(demand: CacheDemand, spare_bytes: int, cell_bytes: int, fraction: float) -> CacheSize:
@@ -146,6 +174,12 @@ def step_bytes(
 def has_own_memory(device: torch.device) -> bool:
     """Whether a cache there takes all its memory at once. A CPU's takes pages as they are used."""
     return device.type == "cuda"
+
+
+def machine_bytes() -> int:
+    """The machine's memory, or its container's if that is less."""
+    limits = [path.read_text().strip() for path in CGROUP_LIMITS if path.exists()]
+    return min([psutil.virtual_memory().total, *(int(one) for one in limits if one != "max")])
 
 
 def free_bytes(device: torch.device) -> int:

@@ -26,10 +26,16 @@ def extend_page_keys(keys: list[bytes], tokens: Sequence[int], limit: int, looka
 
 
 class PagePool:
-    """Hands out pages. One that is published is shared by all requests with the same prefix."""
+    """Hands out pages. One that is published is shared by all requests with the same prefix.
 
-    def __init__(self, num_pages: int, num_slots: int) -> None:
+    Args:
+        max_idle: While more pages than this hold prefixes that no request uses, the oldest is taken
+            before a blank one. On a CPU, a page takes memory from its first use on.
+    """
+
+    def __init__(self, num_pages: int, num_slots: int, max_idle: int | None = None) -> None:
         self._num_pages, self._num_slots = num_pages, num_slots
+        self._max_idle = num_pages if max_idle is None else max_idle
         self.reset()
 
     def reset(self) -> None:
@@ -64,7 +70,8 @@ class PagePool:
         if missing + spare_pages > self.free_pages:
             return False
         for _ in range(missing):
-            page = self._blank.pop() if self._blank else next(iter(self._idle))
+            takes_blank = self._blank and len(self._idle) <= self._max_idle
+            page = self._blank.pop() if takes_blank else next(iter(self._idle))
             if page in self._keys_by_page:
                 del self._pages_by_key[self._keys_by_page.pop(page)]
             self._take(slot, page)

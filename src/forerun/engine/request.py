@@ -3,14 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from torch import Tensor
-
 from forerun.config import SamplingParams
+from forerun.engine.constraints import RequestMask
 from forerun.engine.results import FinishReason, Generation, TokenLogprobs
 from forerun.engine.text import TextStream
-
-TokenMask = Callable[[Sequence[int]], Tensor | None]
-"""Maps new tokens to those that may follow: [ceil(V / 32)] int32 bits, or None for any."""
 
 
 @dataclass(eq=False)
@@ -19,9 +15,11 @@ class Request:
 
     Attributes:
         tokens: The prompt and then the output.
-        params: With the seed settled, so that a preempted request resumes its own draws.
+        params: The sampler's share of the options. The seed is settled, so that a preempted
+            request resumes its own draws.
         stop_tokens: The request's and, unless it ignores them, the model's.
         max_tokens: Its own limit or the context's, whichever comes first.
+        on_finish: Called when it has ended; after an interrupt, perhaps twice.
         cached: How many of its tokens the target's cache holds.
         decoding: Whether prefill is over.
         waiting_drafts: How many drafts wait for it in the request table.
@@ -33,9 +31,10 @@ class Request:
     tokens: list[int]
     params: SamplingParams
     stop_tokens: frozenset[int]
+    min_tokens: int
     max_tokens: int
     text: TextStream | None
-    token_mask: TokenMask | None = None
+    token_mask: RequestMask | None = None
     on_finish: Callable[[], object] = lambda: None
     _ending: tuple[FinishReason, str | None] | None = None
     slot: int = -1
@@ -95,8 +94,9 @@ class Request:
 
     def _read(self, token: int, count: int, pieces: list[str]) -> FinishReason | None:
         """Adds the text of the `count`th new token to `pieces`, and says if it ends the request."""
-        may_stop = count > self.params.min_tokens
-        if may_stop and token in self.stop_tokens:
+        may_stop = count > self.min_tokens
+        # A mask lets a stop token come early only if it allows nothing else.
+        if token in self.stop_tokens and (may_stop or self.token_mask):
             return "stop"
         if self.text:
             pieces.append(self.text.push(token, may_stop))

@@ -91,6 +91,7 @@ class Generation:
         text: Their text, without a stop token or string. Empty if there is no tokenizer.
         logprobs: One entry per token, if the request asked for them.
         error: The cause, if `finish_reason` is "error".
+        index: Which of its prompt's `n` samples it is.
     """
 
     prompt_token_ids: list[int]
@@ -100,6 +101,7 @@ class Generation:
     finish_reason: FinishReason | None = None
     error: str | None = None
     stats: GenerationStats = field(default_factory=GenerationStats)
+    index: int = 0
 
     def __post_init__(self) -> None:
         self.text_pieces: list[str]

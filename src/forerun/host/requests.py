@@ -142,6 +142,13 @@ class RequestTable:
                 f"the prompt has {len(prompt)} tokens, which leaves no room for output within "
                 f"max_seq_len={self.max_seq_len}"
             )
+        if params.n != 1:
+            raise ValueError("n is the host's job: admit each sample as a request with n=1")
+        if params.bad_words:
+            raise ValueError(
+                "bad_words is the host's job: ban them through the step's bitmask or logit_bias, "
+                "and admit the request without them"
+            )
         for name, ids in [
             ("the prompt", prompt),
             ("stop_token_ids", params.stop_token_ids),
