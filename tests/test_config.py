@@ -159,7 +159,7 @@ def test_a_bad_file_names_the_cause(text, cause, tmp_path):
         {"top_p": 0},
         {"min_p": float("nan")},
         {"stop": ""},
-        {"bad_words": ["a"]},
+        {"best_of": 2},
     ],
 )
 def test_bad_sampling_options_are_refused_by_name(options):

@@ -11,7 +11,7 @@ MAX_LOGIT_BIASES = 1024
 MAX_STOP_TOKENS = 256
 MAX_PHRASES, MAX_PHRASE_LENGTH = 1024, 1024
 # Far past any effect on the outcome, and small enough that no logit overflows float32.
-MAX_BIAS, MAX_PENALTY = 1e6, 1e6
+MAX_BIAS, MAX_PENALTY = 1e30, 1e6
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Phrase = Annotated[str, Field(min_length=1, max_length=MAX_PHRASE_LENGTH)]

@@ -29,6 +29,7 @@ from forerun.engine.streaming import stream_updates
 from forerun.workers import SpecWorkerBase
 
 DEFAULT_MAX_SEQ_LEN = 32_768
+GPU_CHUNK_SIZE, CPU_CHUNK_SIZE = 2048, 512
 
 
 class LLM:
@@ -47,7 +48,7 @@ class LLM:
         max_batch_size: How many requests run at once. The rest wait.
         max_seq_len: The limit on prompt plus output. By default the model's, up to 32,768, and up
             to what a cache that is sized from free memory holds.
-        prefill_chunk_size: The most prompt tokens in one step.
+        prefill_chunk_size: The most prompt tokens in one step: 2,048 on a GPU, or else 512.
         kv_cache_tokens: The size of the cache that all requests share. When it is full, the
             youngest request waits, and later prefills again. The default follows from
             the device's memory.
@@ -73,7 +74,7 @@ class LLM:
         device: str | torch.device | None = None,
         max_batch_size: int = 32,
         max_seq_len: int | None = None,
-        prefill_chunk_size: int = 512,
+        prefill_chunk_size: int | None = None,
         kv_cache_tokens: int | None = None,
         free_gpu_memory_fraction: float | None = None,
         prefix_caching: bool = True,
@@ -107,6 +108,7 @@ class LLM:
         elif tokenizer is None and isinstance(model, str | PathLike):
             tokenizer = load_tokenizer(model)
         self.tokenizer = tokenizer
+        default_chunk_size = GPU_CHUNK_SIZE if target.device.type == "cuda" else CPU_CHUNK_SIZE
 
         with default_modes():
             if isinstance(speculative_config, SpecWorkerBase):
@@ -121,7 +123,7 @@ class LLM:
                 max_batch_size=max_batch_size,
                 max_seq_len=self.max_seq_len,
                 min_seq_len=max_seq_len or min(self.max_seq_len, memory.MIN_DEFAULT_SEQ_LEN),
-                prefill_chunk_size=prefill_chunk_size,
+                prefill_chunk_size=prefill_chunk_size or default_chunk_size,
                 kv_cache_tokens=kv_cache_tokens,
                 fraction=fraction,
                 prefix_caching=prefix_caching,
