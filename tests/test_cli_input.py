@@ -5,6 +5,8 @@ import io
 import json
 import re
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -17,6 +19,15 @@ DEMO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ESCAPE = "\x1b]0;title\x07\x9b2J"
 SPELT = r"\x1b]0;title\x07\x9b2J"
 LATIN_1 = b"caf\xe9".decode(errors="surrogateescape")
+OWN_WORKER = """
+from forerun import DecodingConfig, register_worker
+from forerun.workers import PlainWorker
+
+class OwnConfig(DecodingConfig): ...
+
+@register_worker(OwnConfig)
+class OwnWorker(PlainWorker): ...
+"""
 
 
 @pytest.fixture
@@ -133,3 +144,25 @@ def test_the_demo_model_is_distilled_from_sharegpt_and_then_answers(tmp_path, ca
     question = ["What is the capital of France?", "--max-tokens", 8]
     assert forerun("generate", DEMO, *question, "--drafter", tmp_path / "head") is None
     assert "Paris" in capsys.readouterr().out
+
+
+@pytest.mark.demo_model
+def test_the_demo_model_takes_other_engines_configs_and_a_users_own(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [entry for entry in sys.path if entry not in ("", ".")])
+    (tmp_path / "own_worker.py").write_text(OWN_WORKER)
+    drafter = Path(__file__).parents[1] / "examples/drafters/smollm2-135m-mtp"
+    tensorrt_llm = "kv_cache_config: {dtype: fp8}\nspeculative_config:\n  decoding_type: MTP\n"
+    tensorrt_llm += "  max_draft_len: 3\n  allow_advanced_sampling: true\n"
+    vllm = json.dumps({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 4})
+    for text, options, worker in [
+        (tensorrt_llm, ["--drafter", drafter], "MTPEagleWorker"),
+        (vllm, [], "NGramWorker"),
+        ("decoding_type: OwnConfig", ["--import", "own_worker"], "OwnWorker"),
+    ]:
+        (tmp_path / "a.yaml").write_text(text)
+        question = ["What is the capital of France?", "--max-tokens", 8, "--config", "a.yaml"]
+        assert forerun("generate", DEMO, *question, *options) is None
+        out, err = capsys.readouterr()
+        assert "Paris" in out
+        assert worker in err

@@ -10,14 +10,15 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from forerun import LLM
 from forerun.checkpoints.drafter import load_drafter
 from forerun.checkpoints.target import Target
 from forerun.distill import DistillSettings, distill
 from forerun.distill.batch import Batch, BatchAttention
-from forerun.distill.data import Example
+from forerun.distill.data import Example, FeatureWorker, answer
 from forerun.kernels.attention import AttentionKind
 from forerun.models.attention import CacheKey
-from tests.models import tiny_model, tiny_tokenizer
+from tests.models import random_prompts, tiny_model, tiny_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +70,23 @@ def test_a_finished_drafter_is_replaced_only_when_asked_and_only_by_a_whole_one(
     assert after.keys() == before.keys()
     assert after["model.safetensors"] != before["model.safetensors"]
     assert not list((tmp_path / "work").glob(".*"))
+
+
+def test_recorded_states_are_the_models_own_through_chunks_and_preemption(native_device):
+    model = tiny_model(dtype=torch.float32).to(native_device)
+    limits = {"max_seq_len": 64, "kv_cache_tokens": 96, "prefill_chunk_size": 7}
+    llm = LLM(model, FeatureWorker((0, "final")), **limits)
+    prompts, starts = random_prompts([5, 12, 20, 3]), []
+    with llm.core.speculator.watch(lambda update: starts.append(update.start)):
+        examples = answer(llm, prompts, range(4), 40)
+    assert starts.count(0) > len(prompts)
+    for prompt, example in zip(prompts, examples, strict=True):
+        assert example.tokens[: example.prompt_len].tolist() == prompt
+        assert len(example.tokens) == len(prompt) + 39
+        states = model(example.tokens[None].to(native_device), output_hidden_states=True)
+        for feature, index in [(0, 1), ("final", -1)]:
+            expected = states.hidden_states[index][0].cpu()
+            torch.testing.assert_close(example.states[feature], expected, atol=1e-4, rtol=1e-4)
 
 
 def test_long_prompts_are_skipped_and_counted_and_conversations_kept(target, tmp_path):

@@ -7,7 +7,6 @@ import typer
 from jinja2 import TemplateError
 from pydantic import ValidationError
 from safetensors import SafetensorError
-from yaml import YAMLError
 
 from forerun.cli.bench import bench
 from forerun.cli.distill import distill
@@ -41,7 +40,7 @@ def run() -> None:
         _fail(f"the model's chat template failed: {error}")
     except RecursionError:
         _fail("a file of the model's or the drafter's is nested too deeply")
-    except (ValueError, OSError, ImportError, YAMLError, torch.OutOfMemoryError) as error:
+    except (ValueError, OSError, ImportError, torch.OutOfMemoryError) as error:
         _fail(str(error))
 
 

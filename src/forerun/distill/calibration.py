@@ -1,7 +1,6 @@
 """Measuring and calibrating DSpark's confidence on real decoding steps."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,7 @@ from forerun.checkpoints.target import Target
 from forerun.config import DSparkDecodingConfig, SamplingParams
 from forerun.drafters import DSparkDrafter
 from forerun.engine import LLM
-from forerun.host import WorkerOutput
+from forerun.host import RequestUpdate
 
 BINS = 10
 
@@ -26,21 +25,15 @@ def observe(
     """
     longest = min(max(map(len, prompts)) + max_tokens, target.max_positions)
     config = DSparkDecodingConfig(adaptive_draft_len=False)
-    # A replayed graph wouldn't call the hook.
-    llm = LLM(target, config, draft_model=drafter, max_seq_len=longest, cuda_graphs=False)
+    llm = LLM(target, config, draft_model=drafter, max_seq_len=longest)
+    updates: list[RequestUpdate] = []
+    with llm.core.speculator.watch(updates.append):
+        llm.generate(prompts, SamplingParams(temperature=0, max_tokens=max_tokens))
     size = drafter.block.num_drafts
-    predicted, accepted = [torch.empty(0, size)], [torch.empty(0, dtype=torch.long)]
-
-    def record(worker: Any, inputs: tuple[Any, ...], output: WorkerOutput) -> None:
-        drafts = inputs[5].drafts
-        if drafts.tokens.shape[1] == size:
-            whole = drafts.counts == size
-            predicted.append(drafts.survival[whole].cpu())
-            accepted.append(output.new_tokens_lens[whole].cpu() - 1)
-
-    llm.worker.register_forward_hook(record)
-    llm.generate(prompts, SamplingParams(temperature=0, max_tokens=max_tokens))
-    return torch.cat(predicted), torch.cat(accepted)[:, None] > torch.arange(size)
+    whole = [update for update in updates if len(update.drafts) == size]
+    predicted = torch.tensor([update.survival for update in whole]).view(-1, size)
+    accepted = torch.tensor([len(update.new_tokens) - 1 for update in whole])
+    return predicted, accepted[:, None] > torch.arange(size)
 
 
 def calibration_error(predicted: Tensor, happened: Tensor) -> float:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -18,15 +18,15 @@ from forerun.checkpoints.target import Target
 from forerun.config import SamplingParams
 from forerun.distill.prompts import Question, encode, which_fit, write_prompts
 from forerun.distill.storage import staged
-from forerun.engine import LLM
-from forerun.host import FeatureLayer, Phase, WorkerNeeds
+from forerun.engine import LLM, Generation
+from forerun.host import FeatureLayer, RequestUpdate, WorkerNeeds
 from forerun.workers import PlainWorker
 
 SHARD_PROMPTS = 512
 MAX_PROMPT_TOKENS = 2048
 MIN_ANSWER_TOKENS = 4
-# The engine that writes prompts must leave a GPU's memory to the one that answers them.
-WRITER_CACHE_TOKENS = 65_536
+# The cache has room for prompts of this length on average. With longer ones, fewer run at once.
+TYPICAL_PROMPT_TOKENS = 256
 # Users decode both greedily and by sampling, so the answers take turns.
 TEMPERATURES = (0.7, 0.7, 0.0)
 
@@ -45,41 +45,16 @@ class Example:
     states: dict[FeatureLayer, Tensor]
 
 
-@dataclass
-class _Recording:
-    prompt_len: int = 0
-    tokens: list[Tensor] = field(default_factory=list)
-    states: list[Tensor] = field(default_factory=list)
-
-
-class _Recorder(PlainWorker):
-    """Decodes plainly, and keeps each request's rows."""
+class FeatureWorker(PlainWorker):
+    """Decodes plainly, and has the engine compute these features for every row."""
 
     def __init__(self, features: tuple[FeatureLayer, ...]) -> None:
         super().__init__()
         self.features = features
-        self.recordings: list[_Recording] = []
-        self._by_slot: dict[int, _Recording] = {}
-        self.register_forward_pre_hook(_Recorder._record)
 
     def needs(self, draft_model: Any) -> WorkerNeeds:
-        return replace(
-            super().needs(draft_model), feature_layers=self.features, prefix_lookahead=None
-        )
-
-    def _record(self, arguments: tuple[Any, ...]) -> None:
-        input_ids, _, hidden_states, _, _, spec_metadata, _ = arguments
-        sizes = [work.num_rows for work in spec_metadata.work]
-        rows = input_ids.cpu().split(sizes), hidden_states.cpu().split(sizes)
-        for work, tokens, states in zip(spec_metadata.work, *rows, strict=True):
-            if work.start == 0:
-                self._by_slot[work.slot] = _Recording()
-                self.recordings.append(self._by_slot[work.slot])
-            recording = self._by_slot[work.slot]
-            recording.tokens.append(tokens)
-            recording.states.append(states)
-            if work.phase == Phase.LAST_CHUNK:
-                recording.prompt_len = work.start + work.num_rows
+        needs = super().needs(draft_model)
+        return replace(needs, feature_layers=self.features, prefix_lookahead=None)
 
 
 def generate_data(
@@ -105,10 +80,11 @@ def generate_data(
     max_seq_len = min(target.max_positions, MAX_PROMPT_TOKENS + max_tokens)
     llm = LLM(
         target,
+        FeatureWorker(features),
         tokenizer=tokenizer,
         max_batch_size=batch_size,
         max_seq_len=max_seq_len,
-        kv_cache_tokens=max(max_seq_len, min(batch_size * max_seq_len, WRITER_CACHE_TOKENS)),
+        kv_cache_tokens=max(max_seq_len, batch_size * (TYPICAL_PROMPT_TOKENS + max_tokens)),
     )
     limit = min(MAX_PROMPT_TOKENS, max_seq_len - MIN_ANSWER_TOKENS)
     prompts = list(compress(prompts, which_fit(llm, prompts, limit)))
@@ -126,46 +102,39 @@ def generate_data(
         if not _has_features(path, features):
             texts = given + write_prompts(llm, seeds[len(given) :])
             encoded = [encode(llm, text) for text in texts]
-            _save_shard(path, answer(target, features, encoded, seeds, max_tokens, batch_size))
+            _save_shard(path, answer(llm, encoded, seeds, max_tokens))
         examples += _load_shard(path, features)
     report(num_prompts, num_prompts)
     return examples
 
 
 def answer(
-    target: Target,
-    features: tuple[FeatureLayer, ...],
-    prompts: list[list[int]],
-    seeds: Sequence[int],
-    max_tokens: int,
-    batch_size: int,
+    llm: LLM, prompts: list[list[int]], seeds: Sequence[int], max_tokens: int
 ) -> list[Example]:
-    recorder = _Recorder(features)
-    # Room for the longest requests at once: one that was preempted would be recorded twice.
-    lengths = sorted(len(prompt) + max_tokens for prompt in prompts)
-    llm = LLM(
-        target,
-        recorder,
-        max_batch_size=batch_size,
-        max_seq_len=min(lengths[-1], target.max_positions),
-        kv_cache_tokens=sum(length + 32 for length in lengths[-batch_size:]),
-        cuda_graphs=False,  # a replay wouldn't call the recorder's hook
-    )
+    """The answers of an engine that runs a `FeatureWorker`."""
+    recorded: dict[Generation, list[Any]] = {}
+
+    def record(update: RequestUpdate) -> None:
+        if update.start == 0:  # a preempted request begins again
+            recorded[update.request_id] = []
+        recorded[update.request_id].append(update.hidden_states)
+
     params = [
         SamplingParams(temperature=TEMPERATURES[index % 3], seed=seed, max_tokens=max_tokens)
         for index, seed in enumerate(seeds)
     ]
-    for result in llm.generate(prompts, params):
+    with llm.core.speculator.watch(record, hidden_states=True):
+        results = llm.generate(prompts, params)
+    features, examples = llm.worker.needs(None).feature_layers, []
+    for result in results:
         if result.error:
             raise ValueError(f"generating the training data failed: {result.error}")
-    return [
-        Example(
-            torch.cat(recording.tokens),
-            recording.prompt_len,
-            dict(zip(features, torch.cat(recording.states).chunk(len(features), 1), strict=True)),
-        )
-        for recording in recorder.recordings
-    ]
+        # The target never ran on the last token.
+        tokens = torch.tensor(result.prompt_token_ids + result.token_ids[:-1])
+        states = torch.cat(recorded.pop(result))[: len(tokens)].chunk(len(features), dim=1)
+        by_feature = dict(zip(features, states, strict=True))
+        examples.append(Example(tokens, len(result.prompt_token_ids), by_feature))
+    return examples
 
 
 def _has_features(path: Path, features: tuple[FeatureLayer, ...]) -> bool:

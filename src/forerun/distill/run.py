@@ -25,7 +25,7 @@ from forerun.checkpoints.tensors import stored_tensors
 from forerun.config import SamplingParams
 from forerun.distill.batch import Batch
 from forerun.distill.calibration import fit_calibration, observe
-from forerun.distill.data import MIN_ANSWER_TOKENS, Example, answer, generate_data
+from forerun.distill.data import MIN_ANSWER_TOKENS, Example, FeatureWorker, answer, generate_data
 from forerun.distill.objectives import Teacher, dspark_loss, mtp_loss
 from forerun.distill.prompts import Question
 from forerun.distill.storage import check_replaceable, staged
@@ -107,13 +107,14 @@ def _rehearse(target: Target, work: Path, settings: DistillSettings) -> None:
         raise ValueError(f"{refusal}, whose decoder has no `layers`: n-grams need no drafter")
     brief = settings.model_copy(update={"epochs": 1, "max_tokens": MIN_ANSWER_TOKENS})
     prompt = [0, 1]
+    small: dict[str, Any] = {"max_seq_len": 16, "kv_cache_tokens": 64, "cuda_graphs": False}
     try:
         with TemporaryDirectory(prefix=".forerun-", dir=work) as name:
-            features = _feature_layers(brief, target)
-            examples = answer(target, features, [prompt] * 2, [0, 1], brief.max_tokens, 2)
+            llm = LLM(target, FeatureWorker(_feature_layers(brief, target)), **small)
+            examples = answer(llm, [prompt] * 2, [0, 1], brief.max_tokens)
             _fit(target, examples, Path(name), Path(name), brief)
             config = default_config(target, name).model_copy(update={"adaptive_draft_len": False})
-            llm = LLM(target, config, max_seq_len=16, kv_cache_tokens=16, cuda_graphs=False)
+            llm = LLM(target, config, **small)
             llm.generate(prompt, SamplingParams(max_tokens=4, ignore_eos=True))
     except (OSError, torch.OutOfMemoryError):
         raise
