@@ -3,7 +3,7 @@ import weakref
 
 import pytest
 import torch
-from transformers import LogitsProcessorList, StoppingCriteriaList, TopKLogitsWarper
+from transformers import LogitsProcessorList, StoppingCriteriaList
 
 import forerun
 from forerun.integrations import hf
@@ -76,7 +76,7 @@ def test_sampling_follows_torchs_seed():
         {"no_repeat_ngram_size": 2},
         {"output_scores": True, "return_dict_in_generate": True},
         {"typical_p": 0.5, "do_sample": True},
-        {"logits_processor": LogitsProcessorList([TopKLogitsWarper(2)])},
+        {"logits_processor": LogitsProcessorList([lambda ids, scores: -scores])},
         {"position_ids": torch.zeros(3, 7, dtype=torch.long)},
     ],
 )

@@ -8,15 +8,16 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, PreTrainedModel
 from transformers.distributed import DistributedConfig
 
+from forerun.checkpoints.files import Checkpoint
 from forerun.checkpoints.pretrained import load_pretrained
 from forerun.models.recurrent import HYBRIDS
 
 
-def load_sharded(source: str, dtype: torch.dtype | None) -> PreTrainedModel:
+def load_sharded(source: Checkpoint, dtype: torch.dtype | None) -> PreTrainedModel:
     """This rank's share of the layers. The embedding and the head stay whole, for the drafter."""
     if "WORLD_SIZE" not in os.environ:
         raise ValueError("tensor_parallel needs a program that torchrun has launched")
-    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    config = AutoConfig.from_pretrained(**source.pretrained_arguments)
     text_config = config.get_text_config()
     if text_config.model_type in HYBRIDS or hasattr(config, "quantization_config"):
         raise ValueError("tensor_parallel isn't supported for hybrid or quantised models")

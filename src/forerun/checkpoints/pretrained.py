@@ -1,46 +1,83 @@
-"""Loading a target's own tensors through transformers."""
+"""Loading a target's own tensors, and its tokenizer, through transformers."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoTokenizer,
     GenerationConfig,
     PreTrainedModel,
 )
 
 from forerun.checkpoints.families import family_of
-from forerun.checkpoints.quantisation import Block, dequantise, fp8_block
-from forerun.checkpoints.tensors import find_file, read_json, read_tensors, tensor_files
+from forerun.checkpoints.files import Checkpoint, Location, read_json
+from forerun.checkpoints.quantisation import dequantise, fp8_block
+from forerun.checkpoints.tensors import INDEX, WEIGHTS, StoredTensors, model_files
 from forerun.models.support import check_config
 
+GENERATION_CONFIG = "generation_config.json"
 # What a quantised checkpoint has beside its weights, whether or not its config owns up to it.
 _SCALES = ("weight_scale", "weight_scale_inv")
 
 
-def load_pretrained(source: str, dtype: torch.dtype | None, **options: Any) -> PreTrainedModel:
-    """The causal language model in a folder or a hub repository, without its MTP layers."""
+def load_pretrained(
+    source: Checkpoint, dtype: torch.dtype | None, **options: Any
+) -> PreTrainedModel:
+    """The causal language model of a checkpoint, without its MTP layers."""
     block = fp8_block(read_json(source), source)
-    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    config = AutoConfig.from_pretrained(**source.pretrained_arguments)
     check_config(config, source)
-    with _held_load_report() as held:
+    files = model_files(source)
+    own = {name: file for name, file in files.items() if not _is_mtp(name, config)}
+    options |= {"output_loading_info": True}
+    # transformers can't widen a matrix that ends in a part block, as DeepSeek's do. It would also
+    # fetch the MTP layers only to report them as unused, and it knows just the usual file names.
+    if block or own != files or not (source.find(WEIGHTS) or source.find(INDEX)):
+        dtype = dtype or config.get_text_config().dtype or config.dtype
+        tensors: Mapping[str, Tensor] = StoredTensors(source, own)
         if block:
-            model, report = _load_fp8(source, config, block, dtype)
-        else:
-            model, report = _load(source, dtype, **options)
-        unused = sorted(name for name in report["unexpected_keys"] if not _is_mtp(name, config))
-        if not unused:
-            held.clear()
+            dtype = dtype or torch.bfloat16
+            tensors = dequantise(tensors, block, dtype, source)
+        model, report = _from_tensors(source, config, tensors, dtype=dtype or "auto", **options)
+    else:
+        source.find(GENERATION_CONFIG)
+        is_here = source.has_on_disk(*files.values()) and not source.find("adapter_config.json")
+        options |= source.pretrained_arguments | {"local_files_only": is_here}
+        model, report = AutoModelForCausalLM.from_pretrained(
+            options.pop("pretrained_model_name_or_path"),
+            dtype=dtype or "auto",
+            use_safetensors=True,
+            **options,
+        )
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{source} lacks the tensors {', '.join(missing[:5])}")
-    if scales := [name for name in unused if name.endswith(_SCALES)]:
+    if scales := sorted(name for name in report["unexpected_keys"] if name.endswith(_SCALES)):
         raise ValueError(f"{source} is quantised in a way that isn't supported: it has {scales[0]}")
     return model
+
+
+def load_tokenizer(source: Location) -> Any:
+    """The model's tokenizer, or None for a folder that holds only weights."""
+    checkpoint = Checkpoint.of(source)
+    if checkpoint.is_local and not any(checkpoint.folder.glob("tokenizer*")):
+        return None
+    # transformers fetches the template last. Given the hub, it lists the files anew each time.
+    is_here = (
+        checkpoint.has_on_disk("tokenizer.json", "tokenizer_config.json")
+        and not checkpoint.has_on_disk("additional_chat_templates")
+        and (
+            checkpoint.has_on_disk("chat_template.jinja")
+            or "chat_template" in read_json(checkpoint, "tokenizer_config.json")
+        )
+    )
+    return AutoTokenizer.from_pretrained(
+        **checkpoint.pretrained_arguments, local_files_only=is_here
+    )
 
 
 def _is_mtp(name: str, config: Any) -> bool:
@@ -49,58 +86,23 @@ def _is_mtp(name: str, config: Any) -> bool:
     return family is not None and family.owns(name, config.num_hidden_layers)
 
 
-def _load(source: str, dtype: torch.dtype | None, **options: Any) -> Any:
-    """The model, and transformers' report on its tensors."""
-    return AutoModelForCausalLM.from_pretrained(
-        source,
-        dtype=dtype or "auto",
-        use_safetensors=True,
-        trust_remote_code=False,
-        output_loading_info=True,
-        **options,
-    )
-
-
-def _load_fp8(
-    source: str, config: Any, block: Block, dtype: torch.dtype | None
+def _from_tensors(
+    source: Checkpoint, config: Any, tensors: Mapping[str, Tensor], **options: Any
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
-    """transformers' own reader can't widen a matrix that ends in a part block, as DeepSeek's do."""
+    """The model, and transformers' report on its tensors."""
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(f"{source} is a {config.model_type} model, not a causal language model")
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     text_config = config.get_text_config()
-    dtype = dtype or text_config.dtype or config.dtype or torch.bfloat16
     for each in (config, text_config):
         vars(each).pop("quantization_config", None)
-    names = [name for name in tensor_files(source) if not _is_mtp(name, config)]
     model, report = model_class.from_pretrained(
         None,
         config=text_config if isinstance(text_config, model_class.config_class) else config,
-        state_dict=dequantise(read_tensors(source, names), block, dtype, source),
-        dtype=dtype,
-        output_loading_info=True,
+        state_dict=dict(tensors),
+        **options,
     )
-    model.name_or_path = source
-    if find_file(source, "generation_config.json"):
-        model.generation_config = GenerationConfig.from_pretrained(source)
+    model.name_or_path = str(source)
+    if path := source.find(GENERATION_CONFIG):
+        model.generation_config = GenerationConfig.from_pretrained(path.parent)
     return model, report
-
-
-@contextmanager
-def _held_load_report() -> Iterator[list[logging.LogRecord]]:
-    """Holds back transformers' table of unused tensors, and logs it unless it is cleared."""
-    logger = logging.getLogger(PreTrainedModel.__module__)
-    held: list[logging.LogRecord] = []
-
-    def passes(record: logging.LogRecord) -> bool:
-        if is_report := "LOAD REPORT" in record.getMessage():
-            held.append(record)
-        return not is_report
-
-    logger.addFilter(passes)
-    try:
-        yield held
-    finally:
-        logger.removeFilter(passes)
-        for record in held:
-            logger.handle(record)

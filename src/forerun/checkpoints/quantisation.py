@@ -37,7 +37,7 @@ def dequantise(
 ) -> dict[str, Tensor]:
     """`tensors`, with each FP8 weight and its scales replaced by one tensor of `dtype`."""
     widened = dict(tensors)
-    for name, weight in tensors.items():
+    for name, weight in list(widened.items()):
         if weight.dtype.itemsize > 1 or name.endswith(SCALE_SUFFIX):
             continue
         if block is None or weight.dtype != torch.float8_e4m3fn or weight.ndim < 2:

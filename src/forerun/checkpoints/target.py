@@ -1,7 +1,6 @@
 """The target: a model that is given by name, or already loaded."""
 
-import copy
-from os import PathLike, fspath
+from os import PathLike
 from typing import Any
 
 import torch
@@ -9,12 +8,15 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
+from forerun.checkpoints.files import Checkpoint, Location
+from forerun.checkpoints.origin import LoadedCheckpoint, Origin
 from forerun.checkpoints.parallel import load_sharded
 from forerun.checkpoints.pretrained import load_pretrained
 from forerun.models.causal_lm import CausalLM
+from forerun.models.loaded import copy_of, unwrap
 from forerun.models.support import check_class
 
-ModelSource = str | PathLike[str] | PreTrainedModel
+ModelSource = Location | nn.Module
 DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
 
 
@@ -22,10 +24,22 @@ class Target(CausalLM):
     """Loads a causal language model, and readies it for a host.
 
     A model that the caller loaded is left as it was: this runs a copy that shares its weights.
-    `share_weights=False` gives the weights up: they are moved, for speed on a GPU, and the caller's
-    model must not be used again.
+
+    Args:
+        share_weights: False gives the weights up. They are moved or packed, for speed, and the
+            caller's model must not be used again.
+        revision, cache_dir: As in `from_pretrained`. Beside a loaded model, they say where its MTP
+            layers are.
+        pack_weights: On a CPU, whether linear layers run in oneDNN's faster layout. Of shared
+            weights, that is a second copy.
+
+    Attributes:
+        source: Where its files are. Empty for a model that came from none.
+        origin: The caller's model, unless it was given up.
     """
 
+    @torch.inference_mode(False)
+    @torch.no_grad()
     def __init__(
         self,
         model: ModelSource,
@@ -33,50 +47,48 @@ class Target(CausalLM):
         device: str | torch.device | None = None,
         tensor_parallel: bool = False,
         share_weights: bool = True,
+        *,
+        revision: str | None = None,
+        cache_dir: Location | None = None,
+        pack_weights: bool = True,
     ) -> None:
         if isinstance(dtype, str) and dtype != "auto" and dtype not in DTYPES:
             raise ValueError(f"dtype is {dtype!r}, not one of auto, {', '.join(DTYPES)}")
         wanted = DTYPES.get(dtype) if isinstance(dtype, str) else dtype
-        own = _own_model(model, wanted, device, tensor_parallel)
-        is_shared = isinstance(model, PreTrainedModel) and _storages(model) & _storages(own)
-        if is_shared and not share_weights:
-            model.to("meta")  # type: ignore[union-attr]
-        super().__init__(own, not (is_shared and share_weights), tensor_parallel)
+        self.origin: Origin | None = None
+        if isinstance(model, str | PathLike):
+            is_placed = revision is None and cache_dir is None
+            self.source = (
+                Checkpoint.of(model) if is_placed else Checkpoint(model, revision, cache_dir)
+            )
+            own = _load(self.source, wanted, device, tensor_parallel)
+        else:
+            loaded, prefix = unwrap(model)
+            if tensor_parallel or any(isinstance(each, DTensor) for each in loaded.parameters()):
+                raise ValueError(
+                    "for several ranks, give the model by name, with tensor_parallel=True"
+                )
+            check_class(loaded)
+            self.source = LoadedCheckpoint.of_model(loaded, revision, cache_dir)
+            own = copy_of(loaded, wanted, device)
+            if share_weights:
+                self.origin = Origin(loaded, prefix, own)
+            else:
+                loaded.to("meta")  # type: ignore[arg-type]
+        is_shared = self.origin is not None and self.origin.is_shared
+        super().__init__(own, not is_shared, tensor_parallel, pack_weights)
 
 
-def _own_model(
-    model: ModelSource,
+def _load(
+    source: Checkpoint,
     dtype: torch.dtype | None,
     device: str | torch.device | None,
     tensor_parallel: bool,
 ) -> PreTrainedModel:
-    """A model whose modules we are free to change."""
-    if isinstance(model, PreTrainedModel):
-        if tensor_parallel or any(isinstance(weight, DTensor) for weight in model.parameters()):
-            raise ValueError("for several ranks, give the model by name, with tensor_parallel=True")
-        check_class(model)
-        return _copy_sharing_weights(model, dtype, device)
     if tensor_parallel and device is not None:
         raise ValueError("with tensor_parallel, each rank's device is chosen by its local rank")
-    loaded = (load_sharded if tensor_parallel else load_pretrained)(fspath(model), dtype)
-    check_class(loaded)
-    if tensor_parallel:
-        return loaded
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    return _copy_sharing_weights(loaded, dtype, device)
-
-
-def _storages(model: nn.Module) -> set[int]:
-    return {weight.data_ptr() for weight in model.parameters()}
-
-
-def _copy_sharing_weights(
-    model: PreTrainedModel, dtype: torch.dtype | None, device: str | torch.device | None
-) -> PreTrainedModel:
-    # Buffers keep their precision: rotary frequencies must stay in float32.
-    shared: dict[int, Any] = {id(buffer): buffer.to(device) for buffer in model.buffers()}
-    for weight in model.parameters():
-        convert = dtype not in (None, model.dtype) and weight.is_floating_point()
-        moved = weight.detach().to(device=device, dtype=dtype if convert else None)
-        shared[id(weight)] = nn.Parameter(moved, requires_grad=False)
-    return copy.deepcopy(model, shared)
+    model: Any = (load_sharded if tensor_parallel else load_pretrained)(source, dtype)
+    check_class(model)
+    if not tensor_parallel:
+        model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    return model.requires_grad_(False)

@@ -1,66 +1,113 @@
-"""Reading a checkpoint's files, and loading tensors strictly."""
+"""Reading a checkpoint's tensors, and loading them strictly."""
 
-import json
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from fnmatch import filter as matching
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
-from transformers.utils import cached_file
+
+from forerun.checkpoints.files import Checkpoint, Location
+from forerun.checkpoints.files import read_json as read_json
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+# Where quantised and fine-tuned releases often put the MTP layers, without indexing them.
+MTP_WEIGHTS = "mtp.safetensors"
 
 
-def find_file(source: str, name: str) -> Path | None:
-    """A file of a folder or of a hub repository, or None if it has no such file."""
-    path = Path(source)
-    # The oldest hub ids, such as gpt2, have no owner.
-    could_be_id = len(path.parts) == 1 or (len(path.parts) == 2 and not path.parent.is_dir())
-    if not path.is_dir() and (path.exists() or source.startswith(".") or not could_be_id):
-        raise FileNotFoundError(f"{source} is not a folder, nor a hub id of the form owner/name")
-    found = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
-    return None if found is None else Path(found)
+class StoredTensors(Mapping[str, Tensor]):
+    """A checkpoint's tensors by name. A shard is fetched and opened when one of its own is read.
+
+    Args:
+        files: The file that holds each tensor.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, files: Mapping[str, str]) -> None:
+        self._checkpoint, self._files = checkpoint, files
+        self._shards: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Tensor:
+        file = self._files[name]
+        if file not in self._shards:
+            self._shards[file] = _open(self._checkpoint, file)
+        try:
+            return self._shards[file].get_tensor(name)
+        except SafetensorError:
+            raise ValueError(
+                f"can't load {self._checkpoint}: {name} is missing from {file}"
+            ) from None
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
 
 
-def read_json(source: str, name: str = "config.json") -> dict[str, Any]:
-    path = _required(source, name)
+def read_tensors(source: Location, names: Iterable[str] | None = None) -> Mapping[str, Tensor]:
+    """Some tensors of a checkpoint, or all. Each is read when it is looked up."""
+    checkpoint = Checkpoint.of(source)
+    files = tensor_files(checkpoint)
+    return StoredTensors(checkpoint, files if names is None else {n: files[n] for n in names})
+
+
+def tensor_files(source: Location) -> dict[str, str]:
+    """The file that holds each tensor of a safetensors checkpoint. No indexed shard is opened."""
+    checkpoint = Checkpoint.of(source)
+    files = model_files(checkpoint)
+    if MTP_WEIGHTS not in files.values() and checkpoint.find(MTP_WEIGHTS):
+        return _contents(checkpoint, MTP_WEIGHTS) | files
+    return files
+
+
+def model_files(checkpoint: Checkpoint) -> dict[str, str]:
+    """`tensor_files` for the model alone, in transformers' order of preference, and then vLLM's."""
+    if named := read_json(checkpoint).get("transformers_weights"):
+        return _contents(checkpoint, named)
+    for name in (WEIGHTS, INDEX):
+        if checkpoint.find(name):
+            return _contents(checkpoint, name)
+    files: dict[str, str] = {}
+    for name in matching(checkpoint.file_names(), "*.safetensors"):
+        contents = _contents(checkpoint, name)
+        if twice := contents.keys() & files.keys():
+            raise ValueError(
+                f"{checkpoint} has no {INDEX} to say whether {min(twice)} is in "
+                f"{files[min(twice)]} or in {name}"
+            )
+        files |= contents
+    if not files:
+        checkpoint.file(WEIGHTS)  # raises, with the reason
+    return files
+
+
+def _contents(checkpoint: Checkpoint, name: str) -> dict[str, str]:
+    """The file of each tensor that a safetensors file holds, or that an index lists."""
+    if not name.endswith(".json"):
+        return dict.fromkeys(_open(checkpoint, name).keys(), name)
+    files = read_json(checkpoint, name).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+        raise ValueError(f"{name} of {checkpoint} has no weight_map from tensors to files")
+    return files
+
+
+def _open(checkpoint: Checkpoint, name: str) -> Any:
+    path = checkpoint.file(name)
     try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
+        return safe_open(path, framework="pt")
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged or cut short: {error}") from None
 
 
-def tensor_files(source: str) -> dict[str, str]:
-    """The file that holds each tensor of a safetensors checkpoint. No shard is opened."""
-    if find_file(source, INDEX):
-        return read_json(source, INDEX)["weight_map"]
-    with _opened(source, WEIGHTS) as file:
-        return dict.fromkeys(file.keys(), WEIGHTS)
-
-
-def read_tensors(source: str, names: Iterable[str] | None = None) -> dict[str, Tensor]:
-    """Some tensors of a checkpoint, or all. Only the shards that hold them are fetched and read."""
-    files = tensor_files(source)
-    names_by_file = defaultdict(set)
-    for name in files if names is None else names:
-        names_by_file[files[name]].add(name)
-    tensors: dict[str, Tensor] = {}
-    for file_name, wanted in names_by_file.items():
-        with _opened(source, file_name) as file:
-            if absent := wanted.difference(file.keys()):
-                raise ValueError(f"can't load {source}: {min(absent)} is missing from {file_name}")
-            tensors |= {name: file.get_tensor(name) for name in sorted(wanted)}
-    return tensors
-
-
-def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """A module's tensors, under the names that a checkpoint has for them."""
-    return {name.replace(".wrapped.", "."): tensor for name, tensor in module.state_dict().items()}
+def stored_tensors(module: nn.Module, keep_vars: bool = False) -> dict[str, Tensor]:
+    """A module's `state_dict`, under the names that a checkpoint has for its tensors."""
+    tensors = module.state_dict(keep_vars=keep_vars)
+    return {name.replace(".wrapped.", "."): tensor for name, tensor in tensors.items()}
 
 
 def load_strictly(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], source: str) -> None:
@@ -82,20 +129,3 @@ def check_tensors(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], sou
     if faults:
         more = f"; and {len(faults) - 8} more" if len(faults) > 8 else ""
         raise ValueError(f"can't load {source}: {'; '.join(faults[:8])}{more}")
-
-
-@contextmanager
-def _opened(source: str, name: str) -> Iterator[Any]:
-    path = _required(source, name)
-    try:
-        with safe_open(path, framework="pt") as file:
-            yield file
-    except SafetensorError as error:
-        raise ValueError(f"{path} is damaged or cut short: {error}") from None
-
-
-def _required(source: str, name: str) -> Path:
-    path = find_file(source, name)
-    if path is None:
-        raise FileNotFoundError(f"{source} has no {name}")
-    return path

@@ -1,8 +1,10 @@
 """Speculation for transformers' `generate`."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from threading import Lock
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -10,29 +12,23 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from forerun.config import DecodingConfig, SamplingParams
+from forerun.checkpoints.target import Target
+from forerun.config import DecodingConfig
 from forerun.engine import LLM, Generation, memory
+from forerun.integrations.hf_call import generate_arguments, hand_tokenizer_back
+from forerun.integrations.hf_options import Sampling, prompt_mask, refuse_unsupported
+from forerun.models.internals import forward_hooks
 
 # The engine stays between calls, while the caller goes on using the GPU, perhaps to train.
 GPU_MEMORY_FRACTION = 0.2
-
-_HONOURED = {
-    *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
-    *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "max_time"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "suppress_tokens"),
-    *("num_return_sequences", "return_dict_in_generate"),
-    # These change no token.
-    *("use_cache", "cache_implementation", "disable_compile", "transformers_version"),
-}
-_MODEL_INPUTS = {
-    *("attention_mask", "position_ids", "use_cache", "logits_to_keep", "cache_position"),
-    *("past_key_values", "cache", "cache_params"),
-}
+_TARGET_OPTIONS = ("dtype", "device", "tensor_parallel", "revision", "cache_dir")
 
 
-class _Setup(NamedTuple):
-    made_from: tuple[Any, ...]
-    llm: LLM
+@dataclass
+class _Setup:
+    lock: Lock = field(default_factory=Lock)
+    settings: Any = None
+    llm: LLM | None = None
 
 
 # Callers write `hf_generate(config)` afresh in each call, so the engine has to follow the model.
@@ -42,143 +38,154 @@ _SETUPS: WeakKeyDictionary[PreTrainedModel, _Setup] = WeakKeyDictionary()
 def hf_generate(config: DecodingConfig | None, **llm_options: Any) -> Callable[..., Any]:
     """What to pass as `model.generate(..., custom_generate=)`.
 
-    A model keeps its engine for as long as it lives, unless its weights or the config change.
+    It answers as the model would at that moment. Calls from several threads share batches.
 
     Args:
         llm_options: Keywords for `LLM`.
     """
+    return _Loop(config, llm_options)
 
-    def speculate(
+
+class _Loop:
+    def __init__(self, config: DecodingConfig | None, llm_options: dict[str, Any]) -> None:
+        self._config, self._llm_options = config, llm_options
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        hand_tokenizer_back()
+        return inspect.signature(self.__call__)
+
+    def __call__(
+        self,
         model: PreTrainedModel,
         input_ids: Tensor,
         logits_processor: Any,
         stopping_criteria: Any,
         generation_config: GenerationConfig,
+        tokenizer: Any = None,
+        streamer: Any = None,
         **model_kwargs: Any,
     ) -> Any:
-        # `generate` hands a custom loop no streamer, and drops some other arguments unremarked.
-        arguments = inspect.stack(context=0)[1].frame.f_locals
-        _refuse_the_rest(generation_config, arguments, model_kwargs)
-        mask = model_kwargs.get("attention_mask")
-        rows = input_ids if mask is None else map(torch.masked_select, input_ids, mask.bool())
-        prompts = [row.tolist() for row in rows]
-        llm = _engine(model, config, llm_options)
-        results: list[Generation] = []
+        arguments = generate_arguments(model)
+        streamer = arguments["streamer"] if streamer is None else streamer
+        refuse_unsupported(generation_config, arguments, model_kwargs)
+        mask = prompt_mask(input_ids, model_kwargs)
+        sampling = Sampling(logits_processor, generation_config.do_sample, mask)
+        llm = _engine(model, self._config, self._llm_options)
+        rows = _Rows(llm, input_ids, mask, sampling, stopping_criteria)
         try:
-            for prompt in prompts:
-                results.append(llm.submit(prompt, _params(generation_config, input_ids.shape[1])))
-            # With no end token, `generate` lets a stopped row run on in place of padding it.
-            pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
-            pad = generation_config._pad_token_tensor if pads else None
-            streamer = arguments.get("streamer")
-            sequences = _decode(llm, results, input_ids, pad, stopping_criteria, streamer)
+            sequences = rows.decode(_pad_token(generation_config), streamer)
         finally:
-            for result in results:
-                llm.abort(result)
+            rows.abort()
         if generation_config.return_dict_in_generate:
             return GenerateDecoderOnlyOutput(sequences=sequences)  # type: ignore[arg-type]
         return sequences
 
-    return speculate
 
+class _Rows:
+    """One call's batch. The stopping criteria alone say where a row ends."""
 
-def _decode(
-    llm: LLM,
-    results: Sequence[Generation],
-    sequences: Tensor,
-    pad: Tensor | None,
-    stopping_criteria: Any,
-    streamer: Any,
-) -> Tensor:
-    """Adds a column at a time, so that the criteria and the streamer see what they usually do."""
-    running = [True] * len(results)
-    index = 0
-    while any(running):
-        column = []
-        for result, is_running in zip(results, running, strict=True):
-            if not is_running and pad is not None:
-                llm.abort(result)
-                column.append(int(pad))
-                continue
-            while len(result.token_ids) <= index and result.finish_reason is None:
-                llm.step()
-            if len(result.token_ids) <= index:
-                raise ValueError(result.error or f"the output passes max_seq_len={llm.max_seq_len}")
-            column.append(result.token_ids[index])
-        sequences = torch.cat([sequences, sequences.new_tensor(column)[:, None]], dim=1)
+    def __init__(
+        self, llm: LLM, input_ids: Tensor, mask: Tensor, sampling: Sampling, criteria: Any
+    ) -> None:
+        self._llm, self._sampling, self._criteria = llm, sampling, criteria
+        self._sequences = input_ids
+        self._tokens = [row[kept].tolist() for row, kept in zip(input_ids, mask, strict=True)]
+        self._ends = [each.eos_token_id for each in criteria if hasattr(each, "eos_token_id")]
+        self._results: dict[int, Generation] = {}
+
+    def decode(self, pad: int | None, streamer: Any) -> Tensor:
+        """Adds a column at a time, so the criteria and the streamer see what they usually do."""
+        running = [True] * len(self._tokens)
+        for row in range(len(running)):
+            self._submit(row)
+        while any(running):
+            column = []
+            for row, is_running in enumerate(running):
+                # With no end token, `generate` lets a stopped row run on in place of padding it.
+                if is_running or pad is None or not self._ends:
+                    column.append(self._next_token(row))
+                else:
+                    self._llm.driver.abort([self._results[row]], wait=False)
+                    column.append(pad)
+            new = self._sequences.new_tensor(column)[:, None]
+            self._sequences = torch.cat([self._sequences, new], dim=1)
+            if streamer is not None:
+                streamer.put(torch.tensor(column))
+            stopped = self._criteria(self._sequences, None).tolist()
+            running = [was and not now for was, now in zip(running, stopped, strict=True)]
         if streamer is not None:
-            streamer.put(torch.tensor(column))
-        stopped = stopping_criteria(sequences, None).tolist()
-        running = [was and not now for was, now in zip(running, stopped, strict=True)]
-        index += 1
-    if streamer is not None:
-        streamer.end()
-    return sequences
+            streamer.end()
+        return self._sequences
+
+    def abort(self) -> None:
+        self._llm.driver.abort(self._results.values(), wait=False)
+
+    def _submit(self, row: int) -> None:
+        end_tokens = [
+            token for each in self._ends for token in torch.as_tensor(each).view(-1).tolist()
+        ]
+        length, max_length = self._sequences.shape[1], self._criteria.max_length
+        params = self._sampling.params(length, max_length, end_tokens)
+        self._results[row] = self._llm.submit(self._tokens[row], params)
+
+    def _next_token(self, row: int) -> int:
+        result, tokens = self._results[row], self._tokens[row]
+        index = len(tokens) - len(result.prompt_token_ids)
+        if len(result.token_ids) <= index:
+            self._llm.driver.run_until(
+                lambda: result.finish_reason is not None or len(result.token_ids) > index
+            )
+        if len(result.token_ids) > index:
+            tokens.append(result.token_ids[index])
+            return tokens[-1]
+        if result.error is not None:
+            raise ValueError(result.error)
+        if len(tokens) >= self._llm.max_seq_len:
+            raise ValueError(f"the output passes max_seq_len={self._llm.max_seq_len}")
+        # The request has ended, but the caller's own criteria let the row go on.
+        self._submit(row)
+        return self._next_token(row)
 
 
-def _params(config: Any, padded_length: int) -> SamplingParams:
-    eos = config._eos_token_tensor
-    max_tokens = config.max_length - padded_length
-    sampling = {name: getattr(config, name) for name in ("temperature", "top_k", "top_p", "min_p")}
-    options: dict[str, Any] = sampling if config.do_sample else {"temperature": 0}
-    options["repetition_penalty"] = config.repetition_penalty
-    return SamplingParams(
-        **{name: value for name, value in options.items() if value is not None},
-        # From torch's generator, so that `torch.manual_seed` repeats a run as it usually does.
-        seed=int(torch.randint(2**62, ())) if config.do_sample else 0,
-        max_tokens=max_tokens,
-        min_tokens=min(max((config.min_length or 0) - padded_length, 0), max_tokens),
-        stop_token_ids=() if eos is None else eos.tolist(),
-        ignore_eos=True,
-        logit_bias=dict.fromkeys(config.suppress_tokens or (), -1e30),
-    )
-
-
-def _refuse_the_rest(config: Any, arguments: dict[str, Any], model_kwargs: dict[str, Any]) -> None:
-    defaults = config._get_default_generation_params()
-    refused = [
-        name
-        for name, value in vars(config).items()
-        if not name.startswith("_")
-        and name not in _HONOURED
-        and value is not None
-        and value != defaults.get(name, False)
-    ]
-    refused += [
-        name
-        for name in (
-            "logits_processor",
-            "prefix_allowed_tokens_fn",
-            "assistant_model",
-            "synced_gpus",
-        )
-        if arguments.get(name)
-    ]
-    # `generate` makes a cache and positions itself. The caller's own would be ignored.
-    given = arguments.get("kwargs", {})
-    refused += [
-        name for name in ("past_key_values", "cache", "position_ids") if given.get(name) is not None
-    ]
-    refused += [
-        name
-        for name, value in model_kwargs.items()
-        if value is not None and name not in _MODEL_INPUTS
-    ]
-    if refused:
-        raise ValueError(f"forerun.hf_generate doesn't support {', '.join(refused)}")
+def _pad_token(config: GenerationConfig) -> int | None:
+    given = config.eos_token_id if config.pad_token_id is None else config.pad_token_id
+    return None if given is None else int(torch.as_tensor(given).view(-1)[0])
 
 
 def _engine(model: PreTrainedModel, config: DecodingConfig | None, options: dict[str, Any]) -> LLM:
-    weights = [weight for weight in model.parameters() if weight.numel()]
-    # Some values too, since a write through `.data` leaves the version as it was.
-    samples = torch.cat([w.detach().flatten()[:: w.numel() // 4 + 1].double() for w in weights])
-    versions = [(w.data_ptr(), None if w.is_inference() else w._version) for w in weights]
-    made_from = (config, options, versions, samples.view(torch.long).tolist())
-    if model not in _SETUPS or _SETUPS[model].made_from != made_from:
-        _SETUPS.pop(model, None)
-        if memory.has_own_memory(torch.device(options.get("device") or model.device)) and (
-            options.get("kv_cache_tokens") is None
-        ):
-            options = {"free_gpu_memory_fraction": GPU_MEMORY_FRACTION} | options
-        _SETUPS[model] = _Setup(made_from, LLM(model, config, **options))
-    return _SETUPS[model].llm
+    """The model's engine, which is made again if more than the values of its weights has changed.
+
+    Nothing records a write through `.data`, and only reading every weight would show one. So the
+    engine runs on the model's own tensors, and keeps nothing from them that decides a token.
+    """
+    setup = _SETUPS.setdefault(model, _Setup())
+    with setup.lock:
+        if setup.settings != (config, options) or _has_changed(setup.llm):
+            setup.llm = None  # its cache's memory goes to the next
+            setup.llm, setup.settings = _new_engine(model, config, options), (config, options)
+        llm = setup.llm
+        assert llm is not None
+        assert llm.target.origin is not None
+        if not llm.target.origin.is_shared:
+            llm.update_weights()
+        elif options.get("prefix_caching"):
+            llm.driver.between_steps(llm.core.restart)
+        return llm
+
+
+def _has_changed(llm: LLM | None) -> bool:
+    return llm is None or llm.target.origin is None or llm.target.origin.change() is not None
+
+
+def _new_engine(
+    model: PreTrainedModel, config: DecodingConfig | None, options: dict[str, Any]
+) -> LLM:
+    options = {"prefix_caching": False} | options
+    for_target = {name: options.pop(name) for name in _TARGET_OPTIONS if name in options}
+    target = Target(model, **for_target, pack_weights=False)
+    if any(map(forward_hooks, model.modules())):
+        options.setdefault("cuda_graphs", False)  # a replay would call no hook
+    if memory.has_own_memory(target.device) and options.get("kv_cache_tokens") is None:
+        options.setdefault("free_gpu_memory_fraction", GPU_MEMORY_FRACTION)
+    return LLM(target, config, **options)

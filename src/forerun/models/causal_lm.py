@@ -1,19 +1,22 @@
 """A transformers model that runs on a host's attention."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from forerun.host import FeatureLayer, Ranks, VocabShards
 from forerun.models.attention import IMPLEMENTATION, Attention
-from forerun.models.fusion import speed_up
-from forerun.models.packing import linear_of
+from forerun.models.experts import choose_experts
+from forerun.models.fusion import refresh, speed_up
+from forerun.models.internals import times_written
+from forerun.models.packing import Rights, linear_of, release_files
 from forerun.models.recurrent import hook_recurrent_layers
 from forerun.models.support import probe_layers
 
@@ -22,11 +25,13 @@ class CausalLM:
     """Runs a causal language model over packed rows. It changes the modules that it is given.
 
     Args:
-        may_move: Whether the weights are ours alone, so that they can be laid out anew.
+        is_ours: Whether the weights are ours alone, so that they can be laid out anew.
+        may_pack: Whether linear layers may run in oneDNN's layout on a CPU.
 
     Attributes:
-        source: The model's hub id or folder, if it has one.
         max_positions: The longest sequence that it can run.
+        max_graph_rows: The most rows that a pass can have in a graph, if there is a limit.
+        watched: The weights whose writes tell engines of an update.
         head: The whole output head.
         ranks, shards: Set under tensor parallelism, where a call gives this rank's logits only.
         is_recurrent: Whether some layers carry a state in place of a KV cache.
@@ -35,10 +40,13 @@ class CausalLM:
     """
 
     def __init__(
-        self, model: PreTrainedModel, may_move: bool, tensor_parallel: bool = False
+        self,
+        model: PreTrainedModel,
+        is_ours: bool,
+        tensor_parallel: bool = False,
+        may_pack: bool = True,
     ) -> None:
         self.model: Any = model.eval()
-        self.source: str = self.model.name_or_path
         self.config = self.model.config.get_text_config()
         self.decoder = self.model.get_decoder()
         self.dtype: torch.dtype = self.model.dtype
@@ -50,11 +58,14 @@ class CausalLM:
 
         self.model.set_attn_implementation(IMPLEMENTATION)
         hook_recurrent_layers(self.decoder, self.config.model_type)
-        _choose_experts(self.model)
+        self.max_graph_rows = choose_experts(self.model)
         probe = probe_layers(self.model, self)
         self.cache_shapes, self.state_shapes = probe.cache_shapes, probe.state_shapes
         self.is_recurrent = bool(self.state_shapes)
-        speed_up(self.model, may_move)
+        # A tied weight has another reader, such as the embedding, which needs it unpacked.
+        uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+        speed_up(model, Rights(is_ours, may_pack, lambda each: is_ours and uses[id(each)] == 1))
+        release_files(model)
 
         self.head: Any = self.model.get_output_embeddings()
         self.ranks = Ranks() if tensor_parallel else None
@@ -62,6 +73,15 @@ class CausalLM:
         if self.shards is not None:
             rows = (tensor[self.shards.tokens] for tensor in self.head.parameters())
             self.model.set_output_embeddings(linear_of(*rows))
+        # Our own weights change only in an update, which marks the watched ones as written.
+        self.watched: list[Tensor] = list(model.parameters())[: 1 if is_ours else None]
+        self._writes = times_written(self.watched)
+
+    def refresh(self, always: bool = False) -> None:
+        """Renews the packed copies; by default only if torch has counted a write to a weight."""
+        if (writes := times_written(self.watched)) != self._writes or always:
+            refresh(self.model.modules())
+            self._writes = writes
 
     def __call__(
         self,
@@ -73,9 +93,11 @@ class CausalLM:
     ) -> tuple[Tensor, Tensor]:
         """Runs T rows, and returns their joined features [T, F] and the logits [R, V]."""
         states: dict[FeatureLayer, Tensor] = {}
+        thread = get_ident()
 
         def keep(name: FeatureLayer, module: nn.Module, inputs: Any, output: Any) -> None:
-            states[name] = (output if isinstance(output, Tensor) else output[0])[0]
+            if get_ident() == thread:  # another engine may be running the same modules
+                states[name] = (output if isinstance(output, Tensor) else output[0])[0]
 
         with ExitStack() as hooks:
             for name in features:
@@ -96,38 +118,20 @@ class CausalLM:
         return self.model.get_input_embeddings() if feature < 0 else self.decoder.layers[feature]
 
 
-def _choose_experts(model: PreTrainedModel) -> None:
-    """Gives MoE layers an implementation with fixed shapes, in place of the loop over experts."""
-    stacks = [
-        weight
-        for module in model.modules()
-        if hasattr(module, "has_gate")
-        for weight in module.parameters(recurse=False)
-    ]
-    if not stacks:
-        return
-    # A grouped product takes no float64, and only rows of whole 16-byte words.
-    if any(
-        stack.dtype == torch.float64 or size * stack.dtype.itemsize % 16
-        for stack in stacks
-        for size in stack.shape[1:]
-    ):
-        model.set_experts_implementation("batched_mm")
-    elif model.config.get_text_config()._experts_implementation == "eager":
-        model.set_experts_implementation(
-            "auto" if "auto" in ALL_EXPERTS_FUNCTIONS else "grouped_mm"
-        )
-
-
 def _max_positions(config: Any) -> int:
     rope = getattr(config, "rope_parameters", None) or {}
-    # Past its original length, LongRoPE changes the frequencies of every row in the batch.
-    limits = [
-        each["original_max_position_embeddings"]
-        for each in (rope, *rope.values())
-        if isinstance(each, dict) and each.get("rope_type") == "longrope"
-    ]
-    limit = min(limits, default=getattr(config, "max_position_embeddings", None))
+    # There is one set of parameters, or one for each type of layer.
+    ropes = [each for each in rope.values() if isinstance(each, dict)] or [rope]
+    limit = getattr(config, "max_position_embeddings", None)
     if limit is None:
         raise ValueError(f"a {config.model_type} model doesn't say how many positions it has")
-    return limit
+    # Past its original length, LongRoPE changes the frequencies of every row in the batch.
+    if longropes := [each for each in ropes if each.get("rope_type") == "longrope"]:
+        return min(each["original_max_position_embeddings"] for each in longropes)
+    # Users turn YaRN on by adding its parameters alone, as Qwen's model cards tell them to.
+    stretched = [
+        int(each["factor"] * (each.get("original_max_position_embeddings") or limit))
+        for each in ropes
+        if each.get("rope_type") == "yarn" and each.get("factor")
+    ]
+    return max([limit, *stretched])

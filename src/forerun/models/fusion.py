@@ -1,5 +1,6 @@
 """Running Llama-style decoder layers in four matrix products and a few fused kernels."""
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,18 +10,26 @@ from torch import Tensor, nn
 from forerun.kernels.attention import AttentionKind
 from forerun.kernels.layer import HeadNorms, gated_silu, rms_norm, rotate_heads
 from forerun.models.attention import Attention, CacheKey
-from forerun.models.packing import PackedLinear, Projection, is_unaltered, packed
+from forerun.models.packing import PackedLinear, Projection, Rights, is_unaltered, packed
 
 # The families whose layers compute just what `FusedLayer` does. They are named, and not told by
 # their parts, as others of the same parts clamp, scale or rotate differently.
-FUSED_FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
+FUSED_FAMILIES = {
+    "llama": "LlamaDecoderLayer",
+    "mistral": "MistralDecoderLayer",
+    "mixtral": "MixtralDecoderLayer",
+    "qwen2": "Qwen2DecoderLayer",
+    "qwen3": "Qwen3DecoderLayer",
+    "qwen3_moe": "Qwen3MoeDecoderLayer",
+}
+_OUR_OWN = Rights()
 _FUSED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class FusedLayer(nn.Module):
     """What one of transformers' layers runs in place of its `forward`. The weights stay its own."""
 
-    def __init__(self, layer: Any, may_move: bool) -> None:
+    def __init__(self, layer: Any, rights: Rights) -> None:
         super().__init__()
         attention, mlp = layer.self_attn, layer.mlp
         self._number, self._head_size = attention.layer_idx, attention.head_dim
@@ -37,14 +46,14 @@ class FusedLayer(nn.Module):
         self._head_norms = None
         if hasattr(attention, "q_norm"):
             self._head_norms = HeadNorms(attention.q_norm.weight, *_norm_of(attention.k_norm))
-        self._qkv = Projection([attention.q_proj, attention.k_proj, attention.v_proj], may_move)
-        self._output = Projection([attention.o_proj])
+        self._qkv = Projection([attention.q_proj, attention.k_proj, attention.v_proj], rights)
+        self._output = Projection([attention.o_proj], rights)
         self._feed_forward: tuple[Projection, ...] = ()
         if hasattr(mlp, "gate_proj") and attention.config.hidden_act == "silu":
-            gate_and_up = Projection([mlp.gate_proj, mlp.up_proj], may_move)
-            self._feed_forward = gate_and_up, Projection([mlp.down_proj])
+            gate_and_up = Projection([mlp.gate_proj, mlp.up_proj], rights)
+            self._feed_forward = gate_and_up, Projection([mlp.down_proj], rights)
         else:
-            speed_up(mlp, may_move)
+            speed_up(mlp, rights)
         # Not the module itself, whose weights would then have a second name.
         self._own_feed_forward = mlp.__call__
 
@@ -84,19 +93,15 @@ class FusedLayer(nn.Module):
         return down.add_to(total, gated_silu(gate_and_up(normed))).unsqueeze(0)
 
 
-def speed_up(model: nn.Module, may_move: bool = True) -> None:
-    """Readies a model for inference: fuses the layers that it can, and packs the other matrices.
-
-    Args:
-        may_move: Whether the weights are ours alone, so that they can be laid out anew.
-    """
+def speed_up(model: nn.Module, rights: Rights = _OUR_OWN) -> None:
+    """Readies a model for inference: fuses the layers that it can, and packs the other matrices."""
     if _can_fuse(model):
-        model.fused = FusedLayer(model, may_move)
+        model.fused = FusedLayer(model, rights)
         model.forward = model.fused.forward
         return
     for name, child in model.named_children():
-        setattr(model, name, packed(child))
-        speed_up(child, may_move)
+        setattr(model, name, packed(child, rights))
+        speed_up(child, rights)
 
 
 def refresh(modules: Iterable[nn.Module]) -> None:
@@ -112,15 +117,22 @@ def _norm_of(norm: Any) -> tuple[Tensor, float]:
 
 def _can_fuse(module: nn.Module) -> bool:
     """Whether this is a known layer, all of whose parts are as transformers made them."""
-    family = type(module).__module__.removeprefix("transformers.models.").partition(".")[0]
-    if family not in FUSED_FAMILIES or not type(module).__name__.endswith("DecoderLayer"):
+    home = type(module).__module__
+    class_name = FUSED_FAMILIES.get(home.removeprefix("transformers.models.").partition(".")[0])
+    # `getattr` raises if transformers renames the class, where comparing names would stop fusing.
+    if class_name is None or type(module) is not getattr(sys.modules[home], class_name):
         return False
-    makers = (type(module).__module__, "transformers.activations", "torch.nn.modules.activation")
+    makers = (home, "transformers.activations", "torch.nn.modules.activation")
     parts = [part for part in module.modules() if part is not module]
     weights = list(module.parameters())
     return (
         "forward" not in vars(module)
-        and all(type(part) is nn.Linear or type(part).__module__ in makers for part in parts)
+        # By `forward`, since libraries such as Liger replace it on the class.
+        and all(
+            type(part) is nn.Linear
+            or {type(part).__module__, type(part).forward.__module__}.issubset(makers)
+            for part in (module, *parts)
+        )
         and all(map(is_unaltered, parts))
         and all(type(each) is nn.Parameter and each.dtype == weights[0].dtype for each in weights)
         and weights[0].dtype in _FUSED_DTYPES

@@ -61,7 +61,7 @@ def check_class(model: Any) -> None:
             "supported. Block-scaled FP8 is read when the model is given by its folder or hub id"
         )
     check_config(model.config, name)
-    if not model._supports_attention_backend and config.model_type not in HYBRIDS:
+    if not model.is_backend_compatible() and config.model_type not in HYBRIDS:
         raise ValueError(f"{name} can't run on another attention back end, as Forerun needs")
 
 

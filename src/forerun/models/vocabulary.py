@@ -15,7 +15,8 @@ class HeadRows(nn.Module):
 
     def __init__(self, head: Any, token_ids: Tensor) -> None:
         super().__init__()
-        self._originals, self._token_ids = list(head.parameters()), token_ids
+        self._originals = [each for each in (head.weight, head.bias) if each is not None]
+        self._token_ids = token_ids
         self.linear = linear_of(*(original[token_ids] for original in self._originals))
         self.weight = self.linear.weight
 
