@@ -8,10 +8,11 @@ from typing import Annotated, Any
 import torch
 from typer import Argument, Option
 
+from forerun.checkpoints.pretrained import load_tokenizer
 from forerun.checkpoints.target import Target
-from forerun.engine.llm import load_tokenizer
 
 Model = Annotated[str, Argument(help="A hub id or a folder.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit of the model on the hub.")]
 Dtype = Annotated[str, Option(help="auto, bfloat16, float16 or float32.")]
 Device = Annotated[str | None, Option(help="By default, a GPU if there is one.")]
 MaxTokens = Annotated[int, Option(min=1, help="The most new tokens per answer.")]
@@ -45,14 +46,16 @@ def import_modules(names: list[str] | None) -> None:
         importlib.import_module(name)
 
 
-def load_model(model: str, dtype: str, device: str | None) -> tuple[Target, Any]:
+def load_model(
+    model: str, dtype: str, device: str | None, revision: str | None = None
+) -> tuple[Target, Any]:
     """The target and its tokenizer."""
-    require_utf8(model, device)
+    require_utf8(model, revision, device)
     try:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"can't use the device {device!r}: {error}") from None
-    target = Target(model, dtype, device)
-    if (tokenizer := load_tokenizer(model)) is None:
+    target = Target(model, dtype, device, revision=revision)
+    if (tokenizer := load_tokenizer(target.source)) is None:
         raise ValueError(f"{model} has no tokenizer")
     return target, tokenizer

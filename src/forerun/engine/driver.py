@@ -46,10 +46,13 @@ class Driver:
 
     Only that caller touches the core or a request. The others post their new requests and aborts,
     which it applies between steps. So a finalizer that runs in mid-step changes nothing under it.
+
+    Args:
+        catch_up_weights: Takes up what others have written to the weights, and says if they have.
     """
 
-    def __init__(self, core: EngineCore) -> None:
-        self._core = core
+    def __init__(self, core: EngineCore, catch_up_weights: Callable[[], bool]) -> None:
+        self._core, self._catch_up_weights = core, catch_up_weights
         device = core.table.device
         # The current stream and device are each thread's own, but steps must run in order.
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
@@ -140,6 +143,7 @@ class Driver:
             with self._engine_modes():
                 self._catch_up()
                 while not caller.is_done() and not self._must_give_way:
+                    self._change(self._follow_weights)
                     self._change(self._core.step)
                     self._catch_up()
                     self._steps += 1
@@ -153,6 +157,10 @@ class Driver:
             self._recover()
         if self._posted:
             self._change(self._apply_posted)
+
+    def _follow_weights(self) -> None:
+        if self._catch_up_weights():
+            self._core.restart()
 
     def _change(self, change: Callable[[], None]) -> None:
         """If `change` stops midway, the next turn begins by recovering."""

@@ -9,8 +9,9 @@ import torch
 from transformers import AutoTokenizer
 
 from forerun.checkpoints.drafter import load_speculation
+from forerun.checkpoints.pretrained import load_tokenizer
 from forerun.checkpoints.target import ModelSource, Target
-from forerun.checkpoints.updates import update_weights
+from forerun.checkpoints.updates import WeightWatch, update_weights
 from forerun.config import DecodingConfig, NGramDecodingConfig, SamplingParams
 from forerun.engine import memory
 from forerun.engine.chat import (
@@ -38,13 +39,16 @@ class LLM:
     Any number of threads may call it, and their requests share batches.
 
     Args:
-        model: A hub id, a folder, or a loaded model, which is left as it is.
+        model: A hub id, a folder, or a loaded model, which is left as it is. PEFT or
+            `torch.compile` may have wrapped it.
         speculative_config: How to speculate, or a worker of your own. None decodes plainly.
         draft_model: What the worker drafts with, in place of loading `speculative_model`.
         tokenizer: One, or its name. By default the model's, if it was given by name. Token ids need
             none.
         dtype, device: By default the checkpoint's dtype, on a GPU if there is one. A loaded model
             keeps its own.
+        revision, cache_dir: As in `from_pretrained`. Beside a loaded model, they say where its MTP
+            layers are.
         max_batch_size: How many requests run at once. The rest wait.
         max_seq_len: The limit on prompt plus output. By default the model's, up to 32,768, and up
             to what a cache that is sized from free memory holds.
@@ -72,6 +76,8 @@ class LLM:
         tokenizer: Any = None,
         dtype: str | torch.dtype | None = None,
         device: str | torch.device | None = None,
+        revision: str | None = None,
+        cache_dir: str | PathLike[str] | None = None,
         max_batch_size: int = 32,
         max_seq_len: int | None = None,
         prefill_chunk_size: int | None = None,
@@ -88,11 +94,13 @@ class LLM:
         if draft_model is not None and isinstance(speculative_config, NGramDecodingConfig | None):
             raise ValueError("draft_model needs a speculative_config that drafts with a model")
         if isinstance(model, Target):
-            _check_agrees(model, dtype, device, tensor_parallel)
+            _check_agrees(model, dtype, device, tensor_parallel, revision, cache_dir)
             self.target = target = model
         else:
             with default_modes():
-                self.target = target = Target(model, dtype, device, tensor_parallel)
+                self.target = target = Target(
+                    model, dtype, device, tensor_parallel, revision=revision, cache_dir=cache_dir
+                )
         is_loaded = not isinstance(model, str | PathLike)
         fraction = memory.cache_fraction(
             free_gpu_memory_fraction, kv_cache_tokens, target.device, is_loaded
@@ -104,9 +112,11 @@ class LLM:
             )
         _check_at_least(self.max_seq_len, kv_cache_tokens=kv_cache_tokens)
         if isinstance(tokenizer, str | PathLike):
-            tokenizer = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(
+                tokenizer, cache_dir=cache_dir, trust_remote_code=False
+            )
         elif tokenizer is None and isinstance(model, str | PathLike):
-            tokenizer = load_tokenizer(model)
+            tokenizer = load_tokenizer(target.source)
         self.tokenizer = tokenizer
         default_chunk_size = GPU_CHUNK_SIZE if target.device.type == "cuda" else CPU_CHUNK_SIZE
 
@@ -116,6 +126,7 @@ class LLM:
             else:
                 self.worker, draft_model = load_speculation(target, speculative_config, draft_model)
             self.draft_model = draft_model
+            weights = WeightWatch(target, draft_model)
             self.core = EngineCore(
                 target,
                 self.worker,
@@ -131,7 +142,7 @@ class LLM:
                 forced_acceptance=forced_acceptance,
             )
         self.max_seq_len = self.core.max_seq_len
-        self.driver = Driver(self.core)
+        self.driver = Driver(self.core, weights.catch_up)
         self._intake = Intake(target, tokenizer, self.core.table)
 
     @property
@@ -250,6 +261,7 @@ class LLM:
 
         Call it with nothing after changing a loaded model's weights yourself. Unfinished requests
         keep their tokens, and prefill them again. It waits for a step that another thread runs.
+        Other engines on the same tensors follow at their next step.
         """
 
         def update() -> None:
@@ -270,25 +282,21 @@ class LLM:
         return self.encode_chat([{"role": "user", "content": text}])
 
 
-def load_tokenizer(source: str | PathLike[str]) -> Any:
-    """The model's tokenizer, or None for a folder that holds only weights."""
-    folder = Path(source)
-    if folder.is_dir() and not any(folder.glob("tokenizer*")):
-        return None
-    return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-
-
 def _check_agrees(
     target: Target,
     dtype: str | torch.dtype | None,
     device: str | torch.device | None,
     tensor_parallel: bool,
+    revision: str | None,
+    cache_dir: str | PathLike[str] | None,
 ) -> None:
     own = target.device
     agrees = {
         "dtype": dtype in (None, "auto", target.dtype, str(target.dtype).removeprefix("torch.")),
         "device": device is None or torch.device(device) in (own, torch.device(own.type)),
         "tensor_parallel": not tensor_parallel or target.ranks is not None,
+        "revision": revision in (None, target.source.revision),
+        "cache_dir": cache_dir is None or Path(cache_dir).expanduser() == target.source.cache_dir,
     }
     if names := [name for name, is_met in agrees.items() if not is_met]:
         raise ValueError(f"a Target is loaded already: give {' and '.join(names)} to Target")
