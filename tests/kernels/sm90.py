@@ -1,4 +1,4 @@
-"""Compiles kernels to H100 machine code, on a machine with no GPU.
+"""Compiles kernels to machine code, for an H100 unless told otherwise, on a machine with no GPU.
 
 A case is a module-level function that calls launchers on CPU tensors of realistic shapes
 (`torch.empty` will do, as nothing runs). Each launch is compiled exactly as it is specialised:
@@ -24,9 +24,16 @@ from unittest import mock
 
 import pytest
 
-from forerun.kernels import backend
+from forerun.kernels import backend, devices
 
-SHARED_MEMORY_LIMIT = 227 * 1024
+# Of an A100, an L4, an H100, a B200 and an RTX 5090.
+LIMITS = {
+    80: devices.DeviceLimits(163 * 1024, 108),
+    89: devices.DeviceLimits(99 * 1024, 58),
+    90: devices.H100,
+    100: devices.DeviceLimits(227 * 1024, 148),
+    120: devices.DeviceLimits(99 * 1024, 170),
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,7 @@ class Launch:
     registers: int
     spilled_bytes: int
     shared_bytes: int
+    tensor_memory_columns: int
     ptx: str = field(repr=False)
 
 
@@ -45,14 +53,14 @@ def check(case, *args, **kwargs):
     assert launches, f"{case.__name__} launched no Triton kernel"
     for launch in launches:
         assert launch.spilled_bytes == 0, f"spills registers: {launch}"
-        assert launch.shared_bytes <= SHARED_MEMORY_LIMIT, f"too much shared memory: {launch}"
+        assert launch.shared_bytes <= LIMITS[90].shared_bytes, f"too much shared memory: {launch}"
     return launches
 
 
-def compile_launches(case, *args, **kwargs):
+def compile_launches(case, *args, arch=90, **kwargs):
     """The launches that `case(*args, **kwargs)` makes, in order."""
     pytest.importorskip("triton")
-    return _compiler_process().submit(_compile, case, args, kwargs).result()
+    return _compiler_process().submit(_compile, arch, case, args, kwargs).result()
 
 
 @functools.cache
@@ -65,16 +73,16 @@ def _leave_interpreter():
     os.environ.pop("TRITON_INTERPRET", None)
 
 
-def _compile(case, args, kwargs):
+def _compile(arch, case, args, kwargs):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    hopper = SimpleNamespace(
-        get_current_device=lambda: 0,
+    driver = SimpleNamespace(
+        get_current_device=lambda: arch,  # Triton keeps its kernels by device
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_target=lambda: GPUTarget("cuda", arch, 32),
     )
-    triton.runtime.driver.set_active(hopper)
+    triton.runtime.driver.set_active(driver)
     launches = []
     run = triton.JITFunction.run
 
@@ -85,12 +93,13 @@ def _compile(case, args, kwargs):
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(backend, "uses_triton", return_value=True),
+        mock.patch.object(devices, "limits", return_value=LIMITS[arch]),
     ):
         try:
             case(*args, **kwargs)
         except triton.TritonError as error:
             # Triton's errors don't survive pickling. Their traceback comes back as text.
-            raise RuntimeError(f"{case.__name__} does not compile for sm_90") from error
+            raise RuntimeError(f"{case.__name__} does not compile for sm_{arch}") from error
     return launches
 
 
@@ -103,5 +112,5 @@ def _describe(compiled, grid):
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
         usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-    shared = compiled.metadata.shared
-    return Launch(compiled.name, grid, int(registers), int(stack), shared, compiled.asm["ptx"])
+    memory = compiled.metadata.shared, compiled.metadata.tmem_size or 0
+    return Launch(compiled.name, grid, int(registers), int(stack), *memory, compiled.asm["ptx"])

@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from forerun.kernels import backend
+from forerun.kernels import backend, devices
 from forerun.kernels.attention import AttentionKind, PagedPlan, move_path, paged_attention, store_kv
+from forerun.kernels.attention.pools import Pools
 from forerun.kernels.layout import RowLayout, TreeMask
 from tests.kernels import sm90
 from tests.kernels.launches import capture, check_compiles_once, guarded
-from tests.kernels.paged import Pool, Request, random_parents
+from tests.kernels.paged import Pool, Request, make_layout, random_parents
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
 MIXED = [Request(0, 21), Request(70, 1), Request(0, 1), Request(33, 4), Request(63, 2)]
@@ -88,6 +89,48 @@ def test_a_prompt_of_many_tiles(device, dtype):
 def test_long_and_short_requests_share_a_split_launch(device, options):
     requests = [Request(700, 2), Request(0, 1), Request(127, 3, (-1, 0, 0))]
     check_attention(Pool(requests, (2, 32), torch.float32, device, padding=2), **options)
+
+
+@pytest.mark.parametrize("window", [None, 150])
+def test_prompt_chunks_between_decoding_requests(device, window):
+    requests = [Request(300, 3, (-1, 0, 0)), Request(600, 70), Request(9, 1), Request(2, 62)]
+    # The last request's limit is a prompt's, but its rows are few enough to go with the decodes.
+    pool = Pool(requests, (1, 32), torch.float16, device, padding=5)
+    limits = (62, 70, 1, 200)
+    pool.plan = replace(pool.plan, layout=replace(pool.plan.layout, row_limits=limits))
+    check_attention(pool, window=window)
+
+
+def scheduled_jobs(requests, monkeypatch):
+    """For each launch at Qwen3-8B's heads: its tile, and each real job's (rows, cells)."""
+    pytest.importorskip("triton")
+    from forerun.kernels.attention.triton_backend import _schedules
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    monkeypatch.setattr(devices, "limits", lambda device: devices.H100)
+    layout = make_layout(requests, device)
+    limits = (max(request.end for request in requests),) * len(requests)
+    plan = PagedPlan(layout, torch.empty(1, 1), 16, limits)
+    queries, pool = (torch.empty(1, heads, 256, dtype=torch.bfloat16) for heads in (32, 8))
+    return [
+        (config.tile, [(job[4], (job[6] + job[4]) // job[0]) for job in jobs.tolist() if job[0]])
+        for config, jobs, _ in _schedules(queries[..., :128], Pools.of(pool, 128, 16), plan, None)
+    ]
+
+
+def test_one_long_request_is_spread_over_the_gpu_in_any_batch(monkeypatch):
+    [(_, alone)] = scheduled_jobs([Request(32_767, 1)], monkeypatch)
+    assert len(alone) * 8 >= 132
+    [(_, jobs)] = scheduled_jobs([Request(255, 1)] * 63 + [Request(32_767, 1)], monkeypatch)
+    assert jobs == [(1, 1024)] * 32 + [(1, 256)] * 63
+
+
+def test_a_prompt_chunk_leaves_decoding_requests_their_short_tiles(monkeypatch):
+    requests = [Request(9, 1), Request(0, 96), Request(19, 1)]
+    assert scheduled_jobs(requests, monkeypatch) == [
+        (16, [(1, 10), (1, 20)]),
+        (128, [(96, 96)] * 3),
+    ]
 
 
 def test_a_batch_of_hundreds(device):
@@ -210,7 +253,7 @@ def test_arguments_that_do_not_fit_are_refused():
 
 @pytest.mark.parametrize(
     ("dtype", "size", "error", "message"),
-    [(torch.float64, 16, TypeError, "got torch.float64"), (torch.float32, 512, ValueError, "512")],
+    [(torch.float64, 16, TypeError, "got torch.float64"), (torch.float32, 640, ValueError, "640")],
 )
 def test_triton_names_what_it_cannot_attend(monkeypatch, dtype, size, error, message):
     pytest.importorskip("triton")
@@ -258,6 +301,7 @@ MODELS = {
     "gemma2-9b": (16, 8, 256, 256, {"window": 4096, "softcap": 50.0}),
     "mimo-v2-flash": (64, 8, 192, 128, {"window": 128, "sinks": torch.zeros(64)}),
     "mla": (16, 16, 192, 128, {}),
+    "latent-mla": (16, 1, 576, 512, {}),
 }
 
 
@@ -272,6 +316,8 @@ def launch_pass(model, batch, rows, cells, nodes=0, dtype=torch.bfloat16):
         torch.empty(count, batch * rows, size, dtype=dtype).transpose(0, 1)
         for count, size in [(heads, key_size), (kv_heads, key_size), (kv_heads, value_size)]
     )
+    if model == "latent-mla":
+        caches = [(pool, pool[..., :value_size]) for pool in caches[..., :key_size].contiguous()]
     store_kv(keys, values, caches[0], plan)
     paged_attention(queries, caches[0], plan, AttentionKind(0.1, **options))
     move_path(caches, plan, torch.empty(batch, rows, dtype=torch.long))
@@ -283,7 +329,7 @@ def test_real_models_compile_to_wide_pipelined_loads(model, rows, nodes):
     launches = {each.name: each for each in sm90.check(launch_pass, model, 1, rows, 1024, nodes)}
     attention = launches["paged_attention_kernel"]
     assert "cp.async.cg" in attention.ptx
-    assert ("wgmma" if rows > 1 else "mma.sync") in attention.ptx
+    assert ("wgmma" if rows > 1 and model != "latent-mla" else "mma.sync") in attention.ptx
     for name in ("store_kv_kernel", "move_path_kernel"):
         assert "st.global.v4" in launches[name].ptx
     # The interpreter shows no races, so look for the barrier between a move's loads and stores.
@@ -300,13 +346,12 @@ def test_float32_compiles_to_true_float32(model):
     assert not any("tf32" in launch.ptx for launch in launches)
 
 
-def test_only_small_batches_are_split():
-    for batch, is_split in [(1, True), (128, False)]:
-        _, attention, *rest = sm90.check(launch_pass, "qwen3-8b", batch, 1, 1024)
-        assert attention.grid[0] * attention.grid[1] >= 128
-        assert (rest[0].name == "combine_splits_kernel") == is_split
-
-
 def test_batch_sizes_and_lengths_share_one_compilation():
-    shapes = [(1, 32, 1024, 32), (3, 5, 16, 5), (16, 16, 16_384, 64), (129, 31, 272, 1)]
+    shapes = [
+        (1, 32, 1024, 32),
+        (3, 5, 16, 5),
+        (16, 16, 16_384, 64),
+        (129, 31, 272, 1),
+        (2, 8, 64, 0),
+    ]
     check_compiles_once(launch_pass, *[("qwen3-8b", *shape) for shape in shapes])

@@ -9,6 +9,7 @@ from torch import Tensor
 from forerun.config import SamplingParams
 from forerun.host.parallel.ranks import Ranks
 from forerun.host.protocols import WorkerNeeds
+from forerun.kernels.devices import check_device
 from forerun.kernels.verify import SamplingBatch, TokenCounts
 
 
@@ -39,6 +40,7 @@ class RequestTable:
         device: torch.device | str,
         ranks: Ranks | None = None,
     ) -> None:
+        check_device(torch.device(device))
         if max(needs.thinking_tokens or [0]) >= vocab_size:
             raise ValueError(
                 f"the thinking-phase tokens {needs.thinking_tokens} lie outside the vocabulary of "

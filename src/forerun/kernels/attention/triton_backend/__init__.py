@@ -1,15 +1,17 @@
 """The Triton back end of the attention kernels. docs/kernels.md describes their design."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 import triton
 from torch import Tensor
 
+from forerun.kernels import devices
 from forerun.kernels.arguments import strided
 from forerun.kernels.attention.plan import AttentionKind, PagedPlan
 from forerun.kernels.attention.pools import Pools
+from forerun.kernels.attention.triton_backend import config as tuning
 from forerun.kernels.attention.triton_backend.addresses import (
     cell_arguments,
     paged_strides,
@@ -20,17 +22,12 @@ from forerun.kernels.attention.triton_backend.attend import (
     paged_attention_kernel,
 )
 from forerun.kernels.attention.triton_backend.cells import move_path_kernel, store_kv_kernel
-from forerun.kernels.attention.triton_backend.config import (
-    MAX_HEAD_SIZE,
-    MAX_SPLITS,
-    configure,
-    count_splits,
-)
-from forerun.kernels.attention.triton_backend.tiles import count_tiles
+from forerun.kernels.attention.triton_backend.schedule import Schedule, schedule
 from forerun.kernels.attention.triton_backend.tree_mask import WORD, pack_tree_kernel
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _STORED_ELEMENTS = _MOVED_ELEMENTS = 1024
+_COMBINED_ITEMS = 8  # of a tile, for each program that combines it
 
 
 def store_kv(keys: Tensor, values: Tensor, pools: Pools, plan: PagedPlan) -> None:
@@ -58,70 +55,58 @@ def paged_attention(queries: Tensor, pools: Pools, plan: PagedPlan, kind: Attent
     num_rows, heads, key_size = queries.shape
     keys, values = pools.split(pools.tensors)
     kv_heads, value_size = values.shape[-2:]
-    if queries.dtype not in _DTYPES:
-        raise TypeError(f"Triton attention takes one of {_DTYPES}, got {queries.dtype}")
-    if max(key_size, value_size) > MAX_HEAD_SIZE:
-        raise ValueError(
-            f"Triton attention takes head sizes up to {MAX_HEAD_SIZE}, "
-            f"got {key_size} for keys and {value_size} for values"
-        )
-    layout = plan.layout
-    max_rows, max_cells = layout.max_seqlen_q, plan.max_seqlen_k
-    if kind.window is not None:
-        max_cells = min(max_cells, kind.window + max_rows)
-    group = heads // kv_heads
-    config = configure(key_size, value_size, queries.element_size(), max_rows * group)
-    programs = count_tiles(layout, group, config.tile) * kv_heads
-    splits = count_splits(programs, max_cells, config)
-
+    signature = (heads, key_size, kv_heads, value_size, pools.is_latent, queries.dtype, kind.window)
+    if signature not in plan.shared:
+        plan.shared[signature] = list(_schedules(queries, pools, plan, kind.window))
+    packed_tree = _pack_tree(plan, kind.window)
     out = queries.new_empty(num_rows, heads, value_size)
-    shape = (num_rows, heads, splits) if splits > 1 else (1,)
-    partials = queries.new_empty((*shape, value_size), dtype=torch.float32)
-    log_totals = queries.new_empty(shape, dtype=torch.float32)
-    paged_attention_kernel[programs, splits](
-        **row_arguments(layout),
-        **cell_arguments(plan),
-        **_tree_arguments(plan, kind.window),
-        **strided(queries=queries),
-        keys=keys,
-        key_strides=paged_strides(keys, plan.page_size),
-        values=None if pools.is_latent and config.key_main == config.value_width else values,
-        value_strides=paged_strides(values, plan.page_size),
-        out=out,
-        partials=partials,
-        log_totals=log_totals,
-        total_rows=num_rows,
-        sinks=None if kind.sinks is None else kind.sinks.contiguous(),
-        scale=float(kind.scale),
-        softcap=None if kind.softcap is None else float(kind.softcap),
-        window=kind.window,
-        causal=int(kind.causal),
-        PAGE_SIZE=plan.page_size,
-        KV_HEADS=kv_heads,
-        GROUP=group,
-        KEY_SIZE=key_size,
-        VALUE_SIZE=value_size,
-        KEY_MAIN=config.key_main,
-        KEY_TAIL=config.key_tail,
-        VALUE_WIDTH=config.value_width,
-        TILE=config.tile,
-        BLOCK=config.block,
-        MIN_BLOCKS=config.min_blocks,
-        num_warps=config.warps,
-        num_stages=config.stages,
-        enable_fp_fusion=True,
-    )
-    if splits > 1:
-        combine_splits_kernel[num_rows, heads](
-            partials=partials,
-            log_totals=log_totals,
-            out=out,
-            num_real_rows=layout.offsets[-1:],
-            splits=splits,
-            VALUE_SIZE=value_size,
-            VALUE_WIDTH=config.value_width,
-            MAX_SPLITS=MAX_SPLITS,
+    for config, jobs, split_jobs in plan.shared[signature]:
+        shape = (split_jobs * kv_heads, config.tile)
+        common = {
+            "jobs": jobs,
+            "out": out,
+            "partials": queries.new_empty((*shape, value_size), dtype=torch.float32),
+            "log_totals": queries.new_empty(shape, dtype=torch.float32),
+            "KV_HEADS": kv_heads,
+            "GROUP": heads // kv_heads,
+            "VALUE_SIZE": value_size,
+            "VALUE_WIDTH": config.value_width,
+        }
+        paged_attention_kernel[len(jobs) * kv_heads,](
+            **common,
+            **strided(queries=queries),
+            page_table=plan.page_table,
+            table_stride=plan.page_table.stride(0),
+            packed_tree=packed_tree,
+            num_words=packed_tree.shape[1] - 1,
+            keys=keys,
+            key_strides=paged_strides(keys, plan.page_size),
+            values=None if config.shares_keys else values,
+            value_strides=paged_strides(values, plan.page_size),
+            real_rows=plan.layout.offsets[-1:],
+            total_rows=num_rows,
+            sinks=None if kind.sinks is None else kind.sinks.contiguous(),
+            scale=float(kind.scale),
+            softcap=None if kind.softcap is None else float(kind.softcap),
+            window=kind.window,
+            causal=int(kind.causal),
+            PAGE_SIZE=plan.page_size,
+            KEY_SIZE=key_size,
+            KEY_MAIN=config.key_main,
+            KEY_TAIL=config.key_tail,
+            TILE=config.tile,
+            BLOCK=config.block,
+            num_warps=config.warps,
+            num_stages=config.stages,
+            enable_fp_fusion=True,
         )
+        if split_jobs:
+            combine_splits_kernel[split_jobs * kv_heads, config.tile // _COMBINED_ITEMS](
+                **common,
+                tile_size=config.tile,
+                MAX_SPLITS=tuning.MAX_SPLITS,
+                num_warps=max(4, config.value_width // 32),
+            )
     return out
 
 
@@ -148,11 +133,40 @@ def move_path(stacks: list[Tensor], plan: PagedPlan, path: Tensor) -> None:
         )
 
 
-def _tree_arguments(plan: PagedPlan, window: int | None) -> dict[str, Any]:
-    """Packs the tree's mask, once for all the layers that have this window."""
+def _schedules(
+    queries: Tensor, pools: Pools, plan: PagedPlan, window: int | None
+) -> Iterator[Schedule]:
+    """A launch for the requests with few rows, and one with taller tiles for prompt chunks."""
+    _, heads, key_size = queries.shape
+    kv_heads, value_size = pools.tensors[0].shape[-2], pools.value_size
+    if queries.dtype not in _DTYPES:
+        raise TypeError(f"Triton attention takes one of {_DTYPES}, got {queries.dtype}")
+    if key_size > tuning.MAX_KEY_SIZE or value_size > tuning.MAX_VALUE_SIZE:
+        raise ValueError(
+            f"Triton attention takes keys up to {tuning.MAX_KEY_SIZE} wide and values up to "
+            f"{tuning.MAX_VALUE_SIZE}, got {key_size} and {value_size}"
+        )
+    group, limits, layout = heads // kv_heads, devices.limits(queries.device), plan.layout
+    few = max((n for n in layout.row_limits if n * group <= tuning.PROMPT_QUERIES), default=0)
+    for rows in filter(None, [range(1, few + 1), range(few + 1, layout.max_seqlen_q + 1)]):
+        config = tuning.configure(
+            key_size,
+            value_size,
+            pools.is_latent,
+            queries.itemsize,
+            rows[-1] * group,
+            limits.shared_bytes,
+        )
+        programs = limits.multiprocessors * tuning.RESIDENT_WARPS // config.warps
+        resident = max(programs // kv_heads, 1)
+        yield schedule(plan, config, rows, group=group, resident=resident, window=window)
+
+
+def _pack_tree(plan: PagedPlan, window: int | None) -> Tensor:
+    """[T, 1 + words], the tree's mask, packed once for all the layers that have this window."""
     layout, tree = plan.layout, plan.layout.tree
     if tree is None:
-        return {**strided(tree_starts=None), "packed_tree": None, "num_words": 0}
+        return layout.slots.new_empty(0, 1, dtype=torch.int64)
     key, num_nodes = ("packed tree", window), tree.ancestors.shape[1]
     # The tree may begin anywhere in its first word.
     num_words = -(-(num_nodes + WORD.value - 1) // WORD.value)
@@ -171,8 +185,4 @@ def _tree_arguments(plan: PagedPlan, window: int | None) -> dict[str, Any]:
             num_warps=1,
         )
         plan.shared[key] = packed
-    return {
-        **strided(tree_starts=tree.starts),
-        "packed_tree": plan.shared[key],
-        "num_words": num_words,
-    }
+    return plan.shared[key]

@@ -3,38 +3,26 @@
 import triton
 import triton.language as tl
 
-from forerun.kernels.arguments import unspecialized
-from forerun.kernels.attention.triton_backend.addresses import (
-    CELL_NAMES,
-    ROW_NAMES,
-    pool_offsets,
-    request_cells,
-)
-from forerun.kernels.attention.triton_backend.tiles import find_tile, request_rows
+from forerun.kernels.attention.triton_backend.addresses import pool_offsets
+from forerun.kernels.attention.triton_backend.schedule import read_job
 from forerun.kernels.attention.triton_backend.tree_mask import tree_allows
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _HIDDEN = tl.constexpr(float("-inf"))
 # A finite first maximum, so that a block that hides everything gives weights of 0 and not NaN.
 _FLOOR = tl.constexpr(-1e30)
-_NO_TREE = tl.constexpr(2**30)
-_TREE = (*unspecialized("tree_starts"), "num_words")
 
 
-@triton.jit(do_not_specialize=(*ROW_NAMES, *CELL_NAMES, *_TREE, "total_rows", "window", "causal"))
+@triton.jit(
+    do_not_specialize=(
+        *("page_table", "table_stride", "num_words", "real_rows", "total_rows", "window", "causal"),
+    )
+)
 def paged_attention_kernel(
-    offsets: tl.tensor,
-    offsets_strides: tl.tensor,
-    batch: tl.tensor,
-    slots: tl.tensor,
-    slots_strides: tl.tensor,
-    starts: tl.tensor,
-    starts_strides: tl.tensor,
+    jobs: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
-    tree_starts: tl.tensor | None,
-    tree_starts_strides: tl.tensor,
-    packed_tree: tl.tensor | None,
+    packed_tree: tl.tensor,
     num_words: tl.tensor,
     queries: tl.tensor,
     queries_strides: tl.tuple,
@@ -45,6 +33,7 @@ def paged_attention_kernel(
     out: tl.tensor,
     partials: tl.tensor,
     log_totals: tl.tensor,
+    real_rows: tl.tensor,
     total_rows: tl.tensor,
     sinks: tl.tensor | None,
     scale: tl.tensor,
@@ -61,38 +50,29 @@ def paged_attention_kernel(
     VALUE_WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
-    MIN_BLOCKS: tl.constexpr,
 ) -> None:
-    """One program attends one tile of one KV head's queries to one split of their cells.
+    """One program does one job for one KV head. Without `values`, the keys' main part serves.
 
-    With one split it writes `out`, [T, heads, Dv]. With more it writes `partials`,
-    [T, heads, splits, Dv], and `log_totals`, [T, heads, splits], for `combine_splits_kernel`.
-    Without `values`, they are the first KEY_MAIN channels of the keys.
+    A tile that isn't split goes to `out`, [T, heads, Dv]. A split goes to `partials`,
+    [programs, TILE, Dv], and `log_totals`, [programs, TILE], for `combine_splits_kernel`.
     """
-    kv_head, split, splits = tl.program_id(0) % KV_HEADS, tl.program_id(1), tl.num_programs(1)
-    num_tiles = tl.num_programs(0) // KV_HEADS
-    # A prompt's last tiles see the most cells, so they start first.
-    tile = num_tiles - 1 - tl.program_id(0) // KV_HEADS
+    job, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    splits, split, first_item, first_row, num_rows, slot, start, tree_start = read_job(jobs, job)
     value_dims = tl.arange(0, VALUE_WIDTH)[None, :]
     in_value = value_dims < VALUE_SIZE
 
-    # The tiles share out the padding rows, which nothing else would write.
-    if split == 0:
-        real_items = tl.load(offsets + batch * offsets_strides).to(tl.int32) * GROUP
-        for first in range(real_items + tile * 16, total_rows * GROUP, num_tiles * 16):
-            padding = first + tl.arange(0, 16)[:, None].to(tl.int64)
-            heads_before = (padding // GROUP * KV_HEADS + kv_head) * GROUP + padding % GROUP
-            zeros = tl.zeros((16, VALUE_WIDTH), tl.float32).to(out.dtype.element_ty)
-            is_padding = in_value & (padding < total_rows * GROUP)
-            tl.store(out + heads_before * VALUE_SIZE + value_dims, zeros, is_padding)
-
-    request, first_item = find_tile(tile, offsets, offsets_strides, batch, GROUP, TILE)
-    if request == batch:
+    # The jobs share out the padding rows, which nothing else would write.
+    real_items, num_jobs = tl.load(real_rows).to(tl.int32) * GROUP, tl.num_programs(0) // KV_HEADS
+    for first in range(real_items + job * 16, total_rows * GROUP, num_jobs * 16):
+        padding = first + tl.arange(0, 16)[:, None].to(tl.int64)
+        heads_before = (padding // GROUP * KV_HEADS + kv_head) * GROUP + padding % GROUP
+        zeros = tl.zeros((16, VALUE_WIDTH), tl.float32).to(out.dtype.element_ty)
+        is_padding = in_value & (padding < total_rows * GROUP)
+        tl.store(out + heads_before * VALUE_SIZE + value_dims, zeros, is_padding)
+    if splits == 0:
         return
-    first_row, num_rows = request_rows(request, offsets, offsets_strides)
-    pages, start = request_cells(
-        request, slots, slots_strides, starts, starts_strides, page_table, table_stride
-    )
+
+    pages = page_table + slot.to(tl.int64) * table_stride
     items = first_item + tl.arange(0, TILE)
     # Items past the request's end repeat its last row, and are never stored.
     indices = tl.minimum(items // GROUP, num_rows - 1)
@@ -109,22 +89,17 @@ def paged_attention_kernel(
 
     # A row sees the cells from its first to its last, less those that the tree hides.
     last_cells = start + tl.where(causal != 0, indices, num_rows - 1)
-    tree_start = _NO_TREE
-    if packed_tree is not None:
-        tree_start = tl.load(tree_starts + request * tree_starts_strides).to(tl.int32)
-        packed_tree += rows * (1 + num_words)
+    packed_tree += rows * (1 + num_words)
     if window is None:
         first_cells = tl.zeros((TILE,), tl.int32)
-    elif packed_tree is None:
-        first_cells = tl.maximum(start + indices - window + 1, 0)
     else:
-        first_cells = tl.load(packed_tree).to(tl.int32)
+        first_cells = tl.maximum(start + indices - window + 1, 0)
+        first_cells = tl.load(packed_tree, num_words > 0, first_cells).to(tl.int32)
     begin, end = tl.min(first_cells), tl.max(last_cells) + 1
     open_begin, open_end = tl.max(first_cells), tl.minimum(tl.min(last_cells) + 1, tree_start)
 
-    # Splits follow the live length, so a captured launch stays balanced as a sequence grows.
     aligned = begin // BLOCK * BLOCK
-    span = tl.maximum((end - aligned + splits * BLOCK - 1) // (splits * BLOCK), MIN_BLOCKS) * BLOCK
+    span = (end - aligned + splits * BLOCK - 1) // (splits * BLOCK) * BLOCK
     split_begin = aligned + split * span
 
     best = tl.full((TILE,), _FLOOR, tl.float32)
@@ -156,8 +131,7 @@ def paged_attention_kernel(
         if (first < open_begin) | (first + BLOCK > open_end):
             columns = cells[None, :]
             visible = (columns >= first_cells[:, None]) & (columns <= last_cells[:, None])
-            if packed_tree is not None:
-                visible &= tree_allows(packed_tree, num_words, tree_start, first, BLOCK)
+            visible &= tree_allows(packed_tree, num_words, tree_start, first, BLOCK)
             scores = tl.where(visible, scores, _HIDDEN)
 
         new_best = tl.maximum(best, tl.max(scores, 1))
@@ -175,39 +149,46 @@ def paged_attention_kernel(
     is_real, is_empty = items < num_rows * GROUP, total == 0
     total = tl.where(is_empty, 1.0, total)
     result = weighted * (1.0 / total)[:, None]
-    targets = (rows * (KV_HEADS * GROUP) + heads) * splits + split
-    elements = targets[:, None] * VALUE_SIZE + value_dims
     if splits == 1:
+        elements = (rows * (KV_HEADS * GROUP) + heads)[:, None] * VALUE_SIZE + value_dims
         tl.store(out + elements, result.to(out.dtype.element_ty), is_real[:, None] & in_value)
     else:
+        targets = tl.program_id(0) * TILE + tl.arange(0, TILE)
         tl.store(log_totals + targets, tl.where(is_empty, _HIDDEN, best + tl.log2(total)), is_real)
-        tl.store(partials + elements, result, (is_real & ~is_empty)[:, None] & in_value)
+        is_written = (is_real & ~is_empty)[:, None] & in_value
+        tl.store(partials + targets[:, None] * VALUE_SIZE + value_dims, result, is_written)
 
 
-@triton.jit(do_not_specialize=("num_real_rows", "splits"))
+@triton.jit
 def combine_splits_kernel(
+    jobs: tl.tensor,
     partials: tl.tensor,
     log_totals: tl.tensor,
     out: tl.tensor,
-    num_real_rows: tl.tensor,
-    splits: tl.tensor,
+    tile_size: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ) -> None:
-    """One program averages the splits of one head of one row, each by its share of the softmax."""
-    row = tl.program_id(0).to(tl.int64)
-    if row >= tl.load(num_real_rows):
+    """Averages each item's splits by their softmax weights. A tile's jobs share its items out."""
+    job, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    splits, split, first_item, first_row, num_rows, _, _, _ = read_job(jobs, job)
+    if splits == 0:
         return
-    target = row * tl.num_programs(1) + tl.program_id(1)
     indices, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, VALUE_WIDTH)
-    sources = target * splits + indices
-    logs = tl.load(log_totals + sources, indices < splits, _HIDDEN)
-    weights = tl.exp2(logs - tl.max(logs))
-    is_written = (logs != _HIDDEN)[:, None] & (dims < VALUE_SIZE)[None, :]
-    results = tl.load(partials + sources[:, None] * VALUE_SIZE + dims[None, :], is_written, 0.0)
-    result = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + target * VALUE_SIZE + dims, result.to(out.dtype.element_ty), dims < VALUE_SIZE)
+    tiles = ((job - split + indices) * KV_HEADS + kv_head) * tile_size
+    num_items = tl.minimum(num_rows * GROUP - first_item, tile_size)
+    for place in range(split + splits * tl.program_id(1), num_items, splits * tl.num_programs(1)):
+        sources, item = tiles + place, first_item + place
+        logs = tl.load(log_totals + sources, indices < splits, _HIDDEN)
+        weights = tl.exp2(logs - tl.max(logs))
+        is_written = (logs != _HIDDEN)[:, None] & (dims < VALUE_SIZE)[None, :]
+        results = tl.load(partials + sources[:, None] * VALUE_SIZE + dims[None, :], is_written, 0.0)
+        result = (tl.sum(results * weights[:, None], 0) / tl.sum(weights)).to(out.dtype.element_ty)
+        target = ((first_row + item // GROUP) * KV_HEADS + kv_head) * GROUP + item % GROUP
+        tl.store(out + target * VALUE_SIZE + dims, result, dims < VALUE_SIZE)
 
 
 @triton.jit
