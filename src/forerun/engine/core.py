@@ -15,6 +15,7 @@ from forerun.engine.request import Request
 from forerun.engine.runner import Runner
 from forerun.engine.scheduler import Scheduler
 from forerun.engine.step_cost import MeasuredStepCost
+from forerun.engine.warm_up import compile_kernels
 from forerun.host import RequestTable
 from forerun.speculator import Speculator
 from forerun.workers import SpecWorkerBase
@@ -76,6 +77,8 @@ class EngineCore:
             speculator.shorten(size.max_seq_len)
         else:
             cache.resize(kv_cache_tokens + overhang)
+        if target.device.type == "cuda":
+            compile_kernels(self.runner, prefill_chunk_size)
         set_up_graphs(self.runner, cuda_graphs)
         self.scheduler = Scheduler(
             speculator,

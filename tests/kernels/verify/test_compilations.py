@@ -7,9 +7,12 @@ from unittest import mock
 import pytest
 import torch
 
-from forerun.config.sampling import SamplingParams
+from forerun import LLM, NGramDecodingConfig, SamplingParams
+from forerun.engine.warm_up import compile_kernels
+from forerun.kernels import backend
 from forerun.kernels.verify import Feature, SamplingBatch, TokenCounts, sample_drafts, verify
 from tests.kernels import sm90
+from tests.models import tiny_model
 
 VOCAB, SLOTS, MAX_DRAFTS = 4112, 64, 80
 USUAL = [{"temperature": 0}, {}, {"top_k": 1}, {"top_p": 0.9}, {"top_k": 16, "min_p": 0.1}]
@@ -93,3 +96,33 @@ def serve(method):
 @pytest.mark.parametrize("method", ["match", "rejection", "block"])
 def test_usual_requests_compile_nothing_and_other_options_once(method):
     sm90.compile_launches(serve, method)
+
+
+class BothBackEnds:
+    """Triton's launchers make their cache keys, and PyTorch's do the work."""
+
+    def __init__(self, torch_backend, tensor, choose=backend.choose):
+        self._both = choose(torch_backend, tensor), torch_backend
+
+    def __getattr__(self, name):
+        return lambda *args: [getattr(each, name)(*args) for each in self._both][1]
+
+
+def serve_with_the_engine():
+    with cache_keys() as keys, mock.patch.object(backend, "choose", BothBackEnds):
+        model = tiny_model(dtype=torch.bfloat16, max_position_embeddings=256)
+        config = NGramDecodingConfig(adaptive_draft_len=False)
+        llm = LLM(model, config, device="cpu", max_batch_size=4, prefill_chunk_size=128)
+        compile_kernels(llm.core.runner, 128)
+        at_start_up = set(keys)
+        prompts = [[1, 2, 3] * count for count in (1, 3, 7, 20, 60)]
+        params = [SamplingParams(seed=0, max_tokens=5, **options) for options in USUAL]
+        for prompt, one in zip(prompts, params, strict=True):
+            llm.generate(prompt, one)
+        llm.generate(prompts, params)
+        assert at_start_up
+        assert [name for name, _ in keys - at_start_up] == []
+
+
+def test_the_engine_compiles_for_usual_requests_at_start_up():
+    sm90.compile_launches(serve_with_the_engine)
