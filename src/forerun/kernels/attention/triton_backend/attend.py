@@ -94,7 +94,8 @@ def paged_attention_kernel(
         first_cells = tl.zeros((TILE,), tl.int32)
     else:
         first_cells = tl.maximum(start + indices - window + 1, 0)
-        first_cells = tl.load(packed_tree, num_words > 0, first_cells).to(tl.int32)
+        has_tree = tl.full((TILE,), num_words, tl.int32) > 0
+        first_cells = tl.load(packed_tree, has_tree, first_cells).to(tl.int32)
     begin, end = tl.min(first_cells), tl.max(last_cells) + 1
     open_begin, open_end = tl.max(first_cells), tl.minimum(tl.min(last_cells) + 1, tree_start)
 
