@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from forerun import LLM, NGramDecodingConfig, SamplingParams
+from forerun import LLM, SamplingParams
 
 pytestmark = pytest.mark.demo_model
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -13,7 +13,7 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 @pytest.fixture(scope="module")
 def llm():
-    config = NGramDecodingConfig(max_draft_len=2, adaptive_draft_len=False)
+    config = {"decoding_type": "NGram", "max_draft_len": 2, "adaptive_draft_len": False}
     return LLM("HuggingFaceTB/SmolLM2-135M-Instruct", config, dtype="float32", max_seq_len=256)
 
 
@@ -67,6 +67,14 @@ def test_the_defaults_and_several_samples(llm):
     assert (llm.default_params, llm.eos_token_ids) == (SamplingParams(), (2,))
     results = llm.generate("Once upon a", SamplingParams(n=3, seed=0, max_tokens=5, temperature=2))
     assert len({result.text for result in results}) == 3
+
+
+def test_watching_shows_the_drafts(llm):
+    updates = []
+    with llm.watch(updates.append):
+        [result] = llm.generate("A B C D E F G. Again: A B C", greedy(max_tokens=4))
+    assert llm.tokenizer.decode(updates[1].drafts) == " E F"
+    assert updates[1].new_tokens == result.token_ids[1:]
 
 
 def test_a_stream_in_each_thread(llm):

@@ -96,8 +96,13 @@ def test_chat_takes_tools_and_template_options(llm):
     messages = [
         HELLO[0] | {"tool_calls": None},
         {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": {"y": 2}},
     ]
-    assert prompt(messages, tools=[call], loud=True) == 'f![Hello][{"x": 1}]>'
+    assert prompt(messages, tools=[call], loud=True) == 'f![Hello][{"x": 1}][{"y": 2}]>'
+    as_text = TOOLS.replace("arguments | tojson", "arguments + ''")
+    assert llm.encode_chat(messages, chat_template=as_text) == llm.encode_chat(
+        messages, chat_template=TOOLS
+    )
     assert prompt(HELLO, chat_template_kwargs={"loud": True, "other": 1}) == "![Hello]>"
     assert prompt(HELLO, continue_final_message=True) == "[Hello"
 

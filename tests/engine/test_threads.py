@@ -180,6 +180,28 @@ def test_a_step_cant_wait_for_itself():
     assert "can't wait for the LLM" in result.error
 
 
+def test_a_watcher_sees_every_threads_steps_and_fails_in_its_own():
+    llm, updates = text_llm(), []
+    request = partial(llm.generate, PROMPTS[0], PARAMS[0])
+    with llm.watch(updates.append):
+        [[result]] = in_threads(request)
+    request()
+    assert {update.request_id for update in updates} == {result}
+    assert [token for one in updates for token in one.new_tokens][:10] == result.token_ids
+
+    with pytest.raises(ZeroDivisionError), llm.watch(lambda update: 1 / 0):
+        [[other]] = in_threads(request)
+    assert other.token_ids == result.token_ids
+
+
+def test_ranks_take_requests_from_one_thread_at_a_time():
+    llm = text_llm()
+    llm.submit(PROMPTS[0], PARAMS[0])
+    llm.core.table.ranks = object()
+    with pytest.raises(RuntimeError, match="only one thread"):
+        in_threads(partial(llm.submit, PROMPTS[1], PARAMS[1]))
+
+
 class AtLine:
     """Calls `action` at the `index`th line of `places` that runs, and notes all those lines."""
 

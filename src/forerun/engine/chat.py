@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -39,7 +40,14 @@ def encode_conversation(tokenizer: Any, conversation: Conversation, **options: A
         raise ValueError('a conversation must be a list of {"role": ..., "content": ...} messages')
     options = {"add_generation_prompt": not options.get("continue_final_message")} | options
     render = partial(tokenizer.apply_chat_template, **options | {"tokenize": False})
-    messages = _for_template([_checked(message) for message in conversation], render)
+    messages = [_checked(message) for message in conversation]
+    # OpenAI gives a call's arguments as JSON text. Most templates would quote that again, but
+    # DeepSeek's fail on anything else.
+    if (parsed := [_with_parsed_calls(message) for message in messages]) != messages:
+        with suppress(*_TEMPLATE_ERRORS):
+            render(_for_template(parsed, render))
+            messages = parsed
+    messages = _for_template(messages, render)
     try:
         text = render(messages)
         if options.get("tools") and text == render(messages, tools=None):
@@ -53,20 +61,22 @@ def encode_conversation(tokenizer: Any, conversation: Conversation, **options: A
 
 
 def _checked(message: Any) -> Message:
-    """With its content as a text or a list of text parts, and its calls' arguments parsed."""
+    """With its content as a text or a list of text parts."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError(f'a message needs a "role": {message!r:.80}')
     if "content" not in message and "tool_calls" not in message:
         raise ValueError(f'a message needs a "content": {message!r:.80}')
     content = message.get("content")
-    if isinstance(content, list | tuple):
+    if message["role"] == "tool" and isinstance(content, dict | int | float):
+        content = json.dumps(content, ensure_ascii=False)
+    elif isinstance(content, list | tuple):
         content = [_text_part(part) for part in content]
     elif not isinstance(content, str | None):
         raise ValueError(f"a message's content must be a text or a list of parts: {content!r:.80}")
     checked = {**message, "content": content or ""}
     # Templates ask whether the key is there, and OpenAI's clients leave it as None.
-    if calls := checked.pop("tool_calls", None):
-        checked["tool_calls"] = [_parsed_call(call) for call in calls]
+    if not checked.get("tool_calls"):
+        checked.pop("tool_calls", None)
     return checked
 
 
@@ -82,8 +92,13 @@ def _text_part(part: Any) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
+def _with_parsed_calls(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    return {**message, "tool_calls": [_parsed_call(call) for call in message["tool_calls"]]}
+
+
 def _parsed_call(call: Any) -> Any:
-    """OpenAI gives the arguments as JSON text, which a template would quote again."""
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), str):
         return call
@@ -107,9 +122,10 @@ def _for_template(messages: list[Message], render: Callable[..., str]) -> list[M
             return ""
 
     with_texts, with_parts = probe(_PROBE), probe(_as_parts(_PROBE))
-    if with_texts == with_parts:
+    if _PROBE in with_parts and with_texts == with_parts:
         return messages
-    return with_contents(_as_parts if _PROBE not in with_texts else _as_text)
+    takes_only_parts = _PROBE in with_parts and _PROBE not in with_texts
+    return with_contents(_as_parts if takes_only_parts else _as_text)
 
 
 def _as_parts(content: str | list[dict[str, str]]) -> list[dict[str, str]]:

@@ -19,7 +19,7 @@ from forerun.engine.results import Generation
 def default_modes() -> Iterator[None]:
     """Sets aside the calling thread's grad, inference and autocast modes."""
     with torch.inference_mode(False), torch.no_grad(), ExitStack() as modes:
-        for device_type in {"cpu", "cuda"}:
+        for device_type in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device_type):
                 modes.enter_context(torch.autocast(device_type, enabled=False))
         yield
@@ -133,6 +133,7 @@ class Driver:
                 self._leave(caller)
         except BaseException:
             self._leave(caller)
+            self._ring_all()
             raise
 
     def _step_or_wait(self, caller: _Caller) -> None:
@@ -227,10 +228,12 @@ class Driver:
     def _end_turn(self, caller: _Caller) -> None:
         if self._turn.get("holder") is caller:
             self._turn.clear()
-        if not self._turn:
-            for other in self._callers.copy():
-                other.bell.put(None)
+            self._ring_all()
 
     def _leave(self, caller: _Caller) -> None:
         self._callers.discard(caller)
         self._end_turn(caller)
+
+    def _ring_all(self) -> None:
+        for caller in self._callers.copy():
+            caller.bell.put(None)

@@ -1,6 +1,7 @@
 """`LLM`: the engine's public face."""
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from forerun.checkpoints.drafter import load_speculation
 from forerun.checkpoints.pretrained import load_tokenizer
 from forerun.checkpoints.target import ModelSource, Target
 from forerun.checkpoints.updates import WeightWatch, update_weights
-from forerun.config import DecodingConfig, NGramDecodingConfig, SamplingParams
+from forerun.config import DecodingConfig, NGramDecodingConfig, SamplingParams, load_decoding_config
 from forerun.engine import memory
 from forerun.engine.chat import (
     Conversation,
@@ -27,6 +28,8 @@ from forerun.engine.intake import Intake
 from forerun.engine.prompts import Prompt, encode_text, single_prompt, split_prompts
 from forerun.engine.results import Generation, StreamUpdate
 from forerun.engine.streaming import stream_updates
+from forerun.engine.watching import watch_steps
+from forerun.host import RequestUpdate
 from forerun.workers import SpecWorkerBase
 
 DEFAULT_MAX_SEQ_LEN = 32_768
@@ -41,7 +44,8 @@ class LLM:
     Args:
         model: A hub id, a folder, or a loaded model, which is left as it is. PEFT or
             `torch.compile` may have wrapped it.
-        speculative_config: How to speculate, or a worker of your own. None decodes plainly.
+        speculative_config: How to speculate, as a config or a dict; or a worker of your own. None
+            decodes plainly.
         draft_model: What the worker drafts with, in place of loading `speculative_model`.
         tokenizer: One, or its name. By default the model's, if it was given by name. Token ids need
             none.
@@ -70,7 +74,7 @@ class LLM:
     def __init__(
         self,
         model: ModelSource | Target,
-        speculative_config: DecodingConfig | SpecWorkerBase | None = None,
+        speculative_config: DecodingConfig | Mapping[str, Any] | SpecWorkerBase | None = None,
         *,
         draft_model: Any = None,
         tokenizer: Any = None,
@@ -91,6 +95,8 @@ class LLM:
         _check_at_least(1, max_batch_size=max_batch_size, prefill_chunk_size=prefill_chunk_size)
         _check_at_least(2, max_seq_len=max_seq_len)
         _check_at_least(0, forced_acceptance=forced_acceptance)
+        if isinstance(speculative_config, Mapping):
+            speculative_config = load_decoding_config(speculative_config)
         if draft_model is not None and isinstance(speculative_config, NGramDecodingConfig | None):
             raise ValueError("draft_model needs a speculative_config that drafts with a model")
         if isinstance(model, Target):
@@ -251,6 +257,18 @@ class LLM:
     def abort(self, generation: Generation) -> None:
         """Ends a request, if it hasn't ended. It keeps the tokens that it has."""
         self.driver.abort([generation], wait=True)
+
+    def watch(
+        self, watcher: Callable[[RequestUpdate], object], hidden_states: bool = False
+    ) -> AbstractContextManager[None]:
+        """Within the block, calls `watcher` for each request in each step, of any thread.
+
+        An update's `request_id` is the request's `Generation`, which lacks its tokens as yet.
+
+        Args:
+            hidden_states: Whether updates carry the target's features.
+        """
+        return watch_steps(self.driver, self.core.speculator, watcher, hidden_states)
 
     def update_weights(
         self,

@@ -70,7 +70,7 @@ def default_cache_size(
     runner: Runner, demand: CacheDemand, chunk_size: int, fraction: float, uses_graphs: bool
 ) -> CacheSize:
     """On a GPU, this runs dummy runs first. No request may have been admitted yet."""
-    target, table = runner.target, runner.table
+    target, table = runner.target, runner.speculator.table
     if not has_own_memory(table.device):
         return _size_for_cpu(runner, demand)
 
@@ -104,7 +104,7 @@ def default_cache_size(
 def _size_for_cpu(runner: Runner, demand: CacheDemand) -> CacheSize:
     """Also limits the prefixes that the cache keeps, which would come to touch all its pages."""
     cache, memory = runner.attention.cache, _least_of_ranks(runner, machine_bytes())
-    cell_bytes = max(cache.cell_bytes(runner.table.needs.draft_caches), 1)
+    cell_bytes = max(cache.cell_bytes(runner.speculator.table.needs.draft_caches), 1)
     wanted = demand.max_batch_size * (demand.max_seq_len + demand.overhang)
     share = int(memory * CPU_CACHE_FRACTION) // cell_bytes
     tokens = max(min(wanted, CPU_CACHE_TOKENS, share), demand.max_seq_len)
@@ -119,9 +119,9 @@ def _size_for_cpu(runner: Runner, demand: CacheDemand) -> CacheSize:
 
 
 def _least_of_ranks(runner: Runner, value: int) -> int:
-    if (ranks := runner.table.ranks) is None:
+    if (ranks := runner.speculator.table.ranks) is None:
         return value
-    return int(ranks.gather(torch.tensor([value], device=runner.table.device)).min())
+    return int(ranks.gather(torch.tensor([value], device=runner.speculator.table.device)).min())
 
 
 def fit_cache(demand: CacheDemand, spare_bytes: int, cell_bytes: int, fraction: float) -> CacheSize:

@@ -1,7 +1,7 @@
 """A request as the engine tracks it, and the rules by which it ends."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from forerun.config import SamplingParams
 from forerun.engine.constraints import RequestMask
@@ -11,7 +11,7 @@ from forerun.engine.text import TextStream
 
 @dataclass(eq=False)
 class Request:
-    """One submitted prompt. The fields from `slot` on hold only while it runs.
+    """One submitted prompt.
 
     Attributes:
         tokens: The prompt and then the output.
@@ -20,11 +20,6 @@ class Request:
         stop_tokens: The request's and, unless it ignores them, the model's.
         max_tokens: Its own limit or the context's, whichever comes first.
         on_finish: Called when it has ended; after an interrupt, perhaps twice.
-        cached: How many of its tokens the target's cache holds.
-        decoding: Whether prefill is over.
-        waiting_drafts: How many drafts wait for it in the request table.
-        backlog: How many of its latest steps the drafter sat out.
-        page_keys: The prefix-cache keys of its first pages.
     """
 
     result: Generation
@@ -37,18 +32,6 @@ class Request:
     token_mask: RequestMask | None = None
     on_finish: Callable[[], object] = lambda: None
     _ending: tuple[FinishReason, str | None] | None = None
-    slot: int = -1
-    cached: int = 0
-    decoding: bool = False
-    waiting_drafts: int = 0
-    backlog: int = 0
-    page_keys: list[bytes] = field(default_factory=list)
-
-    def begin(self, slot: int, cached: int, page_keys: list[bytes]) -> None:
-        self.slot, self.cached, self.page_keys = slot, cached, page_keys
-        if not self.result.token_ids:
-            self.result.stats.cached_prompt_tokens = cached
-        self.decoding, self.waiting_drafts, self.backlog = False, 0, 0
 
     def extend(self, tokens: Sequence[int], logprobs: Sequence[TokenLogprobs] = ()) -> int:
         """Appends tokens up to the first that ends the request, and returns how many."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from forerun.checkpoints.target import Target
 from forerun.engine.attention import AttentionBackend, PagedAttention
 from forerun.engine.masks import StepMasks
-from forerun.host import Phase, RequestTable, SpecMetadata, StepShape, Work, WorkerOutput
+from forerun.host import Phase, SpecMetadata, StepShape, Work, WorkerOutput
 from forerun.host.graphs import Capture, StepGraphs
 from forerun.kernels.upload import upload
 from forerun.speculator import Speculator
@@ -27,10 +27,6 @@ class Runner:
         self.target, self.speculator, self.attention = target, speculator, attention
         self._forced_acceptance = forced_acceptance
         self.graphs: StepGraphs | None = None
-
-    @property
-    def table(self) -> RequestTable:
-        return self.speculator.table
 
     def use_graphs(self, capture: Capture) -> None:
         """From now on, replays decode steps that have no token mask."""
