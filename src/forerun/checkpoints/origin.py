@@ -48,7 +48,7 @@ class Origin:
     def unshared_tensors(self) -> dict[str, Tensor]:
         """The model's tensors as they are now, if we hold converted ones."""
         model = None if self.is_shared else self._model()
-        tensors = {} if model is None else model.state_dict()
+        tensors = {} if model is None else dict(model.named_buffers()) | model.state_dict()
         return {uncompiled_name(name): tensor for name, tensor in tensors.items()}
 
 

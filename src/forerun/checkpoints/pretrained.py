@@ -37,7 +37,7 @@ def load_pretrained(
     options |= {"output_loading_info": True}
     # transformers can't widen a matrix that ends in a part block, as DeepSeek's do. It would also
     # fetch the MTP layers only to report them as unused, and it knows just the usual file names.
-    if block or own != files or not (source.find(WEIGHTS) or source.find(INDEX)):
+    if block or own != files or not _has_usual_files(source):
         dtype = dtype or config.get_text_config().dtype or config.dtype
         tensors: Mapping[str, Tensor] = StoredTensors(source, own)
         if block:
@@ -78,6 +78,12 @@ def load_tokenizer(source: Location) -> Any:
     return AutoTokenizer.from_pretrained(
         **checkpoint.pretrained_arguments, local_files_only=is_here
     )
+
+
+def _has_usual_files(source: Checkpoint) -> bool:
+    if source.find(WEIGHTS):
+        return True
+    return source.find(INDEX) is not None and "metadata" in read_json(source, INDEX)
 
 
 def _is_mtp(name: str, config: Any) -> bool:

@@ -30,8 +30,6 @@ class Target(CausalLM):
             caller's model must not be used again.
         revision, cache_dir: As in `from_pretrained`. Beside a loaded model, they say where its MTP
             layers are.
-        pack_weights: On a CPU, whether linear layers run in oneDNN's faster layout. Of shared
-            weights, that is a second copy.
 
     Attributes:
         source: Where its files are. Empty for a model that came from none.
@@ -50,7 +48,6 @@ class Target(CausalLM):
         *,
         revision: str | None = None,
         cache_dir: Location | None = None,
-        pack_weights: bool = True,
     ) -> None:
         if isinstance(dtype, str) and dtype != "auto" and dtype not in DTYPES:
             raise ValueError(f"dtype is {dtype!r}, not one of auto, {', '.join(DTYPES)}")
@@ -76,7 +73,7 @@ class Target(CausalLM):
             else:
                 loaded.to("meta")  # type: ignore[arg-type]
         is_shared = self.origin is not None and self.origin.is_shared
-        super().__init__(own, not is_shared, tensor_parallel, pack_weights)
+        super().__init__(own, not is_shared, tensor_parallel)
 
 
 def _load(

@@ -38,7 +38,7 @@ def update_weights(
         ("the target's new weights", target.model, for_target),
         ("the drafter's new weights", _as_module(drafter), for_drafter),
     ]:
-        stored = stored_tensors(module, keep_vars=True)
+        stored = dict(module.named_buffers()) | stored_tensors(module, keep_vars=True)
         wanted = {key: tensor for key, tensor in stored.items() if key in found}
         check_tensors(wanted, found, name)
         copies += [(wanted[key], found[key]) for key in found]

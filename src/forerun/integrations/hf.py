@@ -18,6 +18,7 @@ from forerun.engine import LLM, Generation, memory
 from forerun.integrations.hf_call import generate_arguments, hand_tokenizer_back
 from forerun.integrations.hf_options import Sampling, prompt_mask, refuse_unsupported
 from forerun.models.internals import forward_hooks
+from forerun.models.loaded import weights_digest
 
 # The engine stays between calls, while the caller goes on using the GPU, perhaps to train.
 GPU_MEMORY_FRACTION = 0.2
@@ -28,6 +29,7 @@ _TARGET_OPTIONS = ("dtype", "device", "tensor_parallel", "revision", "cache_dir"
 class _Setup:
     lock: Lock = field(default_factory=Lock)
     settings: Any = None
+    digest: int | None = None
     llm: LLM | None = None
 
 
@@ -156,22 +158,25 @@ def _pad_token(config: GenerationConfig) -> int | None:
 def _engine(model: PreTrainedModel, config: DecodingConfig | None, options: dict[str, Any]) -> LLM:
     """The model's engine, which is made again if more than the values of its weights has changed.
 
-    Nothing records a write through `.data`, and only reading every weight would show one. So the
-    engine runs on the model's own tensors, and keeps nothing from them that decides a token.
+    Nothing records a write through `.data`. On a CPU, where a packed copy doubles the speed, every
+    weight is hashed, which costs about one step. On a GPU, the engine runs on the model's own
+    tensors, and by default keeps nothing from them that decides a token.
     """
     setup = _SETUPS.setdefault(model, _Setup())
     with setup.lock:
+        digest = weights_digest(model) if model.device.type == "cpu" else None
         if setup.settings != (config, options) or _has_changed(setup.llm):
             setup.llm = None  # its cache's memory goes to the next
-            setup.llm, setup.settings = _new_engine(model, config, options), (config, options)
-        llm = setup.llm
-        assert llm is not None
-        assert llm.target.origin is not None
-        if not llm.target.origin.is_shared:
-            llm.update_weights()
-        elif options.get("prefix_caching"):
-            llm.driver.between_steps(llm.core.restart)
-        return llm
+            setup.llm = _new_engine(model, config, options)
+        else:
+            llm: Any = setup.llm
+            if digest != setup.digest or (digest is None and not llm.target.origin.is_shared):
+                llm.update_weights()
+            elif options.get("prefix_caching"):
+                llm.driver.between_steps(llm.core.restart)
+        setup.settings, setup.digest = (config, options), digest
+        assert setup.llm is not None
+        return setup.llm
 
 
 def _has_changed(llm: LLM | None) -> bool:
@@ -181,9 +186,10 @@ def _has_changed(llm: LLM | None) -> bool:
 def _new_engine(
     model: PreTrainedModel, config: DecodingConfig | None, options: dict[str, Any]
 ) -> LLM:
+    # A hook's own state, which nothing shows, would be in the cached keys and values.
     options = {"prefix_caching": False} | options
     for_target = {name: options.pop(name) for name in _TARGET_OPTIONS if name in options}
-    target = Target(model, **for_target, pack_weights=False)
+    target = Target(model, **for_target)
     if any(map(forward_hooks, model.modules())):
         options.setdefault("cuda_graphs", False)  # a replay would call no hook
     if memory.has_own_memory(target.device) and options.get("kv_cache_tokens") is None:

@@ -26,7 +26,6 @@ class CausalLM:
 
     Args:
         is_ours: Whether the weights are ours alone, so that they can be laid out anew.
-        may_pack: Whether linear layers may run in oneDNN's layout on a CPU.
 
     Attributes:
         max_positions: The longest sequence that it can run.
@@ -40,11 +39,7 @@ class CausalLM:
     """
 
     def __init__(
-        self,
-        model: PreTrainedModel,
-        is_ours: bool,
-        tensor_parallel: bool = False,
-        may_pack: bool = True,
+        self, model: PreTrainedModel, is_ours: bool, tensor_parallel: bool = False
     ) -> None:
         self.model: Any = model.eval()
         self.config = self.model.config.get_text_config()
@@ -64,7 +59,7 @@ class CausalLM:
         self.is_recurrent = bool(self.state_shapes)
         # A tied weight has another reader, such as the embedding, which needs it unpacked.
         uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
-        speed_up(model, Rights(is_ours, may_pack, lambda each: is_ours and uses[id(each)] == 1))
+        speed_up(model, Rights(is_ours, lambda each: is_ours and uses[id(each)] == 1))
         release_files(model)
 
         self.head: Any = self.model.get_output_embeddings()

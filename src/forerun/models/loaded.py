@@ -5,7 +5,9 @@ from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -96,6 +98,17 @@ class Outline:
             self.shared.update((id(hook), hook) for hook in hooks)
             parts += type(value).forward, *hooks
         return parts
+
+
+def weights_digest(model: nn.Module) -> int:
+    """A 128-bit hash of every byte of the weights and buffers of a model on the CPU."""
+    digest = xxhash.xxh3_128()
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_cpu:
+            content = tensor.detach().contiguous().view(-1).view(torch.uint8)
+            # Not `numpy()`, which would leave the caller's storage unable to be resized.
+            digest.update(np.from_dlpack(content).data)
+    return digest.intdigest()
 
 
 def copy_of(

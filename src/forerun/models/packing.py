@@ -19,12 +19,10 @@ class Rights(NamedTuple):
     Attributes:
         may_move: They are ours alone, and may become views of one matrix. On a GPU, weights that
             must stay where they are take a product each, as a copy would double their memory.
-        may_pack: On a CPU, a packed copy may run in their place. Whoever changes them renews it.
-        may_drop: Whether that copy may be the only one, of a given weight.
+        may_drop: Whether a CPU's packed copy of a given weight may be the only one.
     """
 
     may_move: bool = True
-    may_pack: bool = True
     may_drop: Callable[[Tensor], bool] = lambda weight: False
 
 
@@ -36,7 +34,7 @@ class Projection:
         self._packed: _PackedMatrix | None = None
         weights, biases = zip(*self._parts, strict=True)
         sizes = [len(weight) for weight in weights]
-        if rights.may_pack and _gains_by_packing(weights):
+        if _gains_by_packing(weights):
             self._packed, self._bias = _PackedMatrix(_join(weights)), _join_biases(biases)
             if all(map(rights.may_drop, weights)):
                 for index, linear in enumerate(linears):
@@ -169,7 +167,7 @@ def is_unaltered(module: nn.Module) -> bool:
 def packed(module: nn.Module, rights: Rights) -> nn.Module:
     """`module`, or its packed form if it is a large linear layer that oneDNN can run here."""
     is_plain = type(module) is nn.Linear and is_unaltered(module)
-    if rights.may_pack and is_plain and _gains_by_packing([module.weight]):  # type: ignore[list-item]
+    if is_plain and _gains_by_packing([module.weight]):  # type: ignore[list-item]
         return PackedLinear(module, rights)  # type: ignore[arg-type]
     return module
 
