@@ -55,7 +55,7 @@ def test_bad_input_gets_one_printable_line(tiny, tmp_path, monkeypatch):
         (["generate", tiny, "a", "--config", "half-value.json"], r"\ud83d"),
         (["generate", tiny, "a", "--config", "deep.yaml"], "nested"),
         (["generate", tiny, "a", "--config", "long.json"], "decoding_type"),
-        (["generate", tiny, "a", "--drafter", "deep"], "nested"),
+        (["generate", tiny, "a", "--drafter", "deep"], "config.json is not valid JSON"),
         (["generate", tiny, "a", "--device", "meta"], "meta"),
         (["generate", tiny, "a", "--import", "absent_module"], "absent_module"),
         (["generate", tiny, "a", "--import", "./worker.py"], "module's name"),
@@ -63,6 +63,9 @@ def test_bad_input_gets_one_printable_line(tiny, tmp_path, monkeypatch):
         (["generate", tiny, LATIN_1], "the prompt is not UTF-8"),
         (["generate", tiny], "the prompt is not UTF-8"),
         (["generate", LATIN_1, "a"], r"caf\udce9 is not UTF-8"),
+        (["generate", tiny, "a", "--revision", "v2"], "no revision 'v2'"),
+        (["bench", tiny, "--revision", "v2"], "no revision 'v2'"),
+        (["distill", tiny, "--out", "out", "--revision", "v2"], "no revision 'v2'"),
         (["bench", tiny, "--drafter", LATIN_1], "not UTF-8"),
         (["bench", tiny, "--prompts", f"{ESCAPE}.csv"], SPELT),
         (["distill", tiny, "--out", LATIN_1], "not UTF-8"),
@@ -125,6 +128,7 @@ def test_the_demo_model_is_benched_by_spec_benchs_tasks(tmp_path, capsys):
     ]
     (tmp_path / "question.jsonl.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
     options = ["--prompts", tmp_path / "question.jsonl.gz", "--per-category", 1]
+    options += ["--revision", "12fd25f77366fa6b3b4b768ec3050bf629380bac"]
     assert forerun("bench", DEMO, *options, "--max-tokens", 3, "--batch-size", 6) is None
     out = capsys.readouterr().out
     assert re.findall(r"^ *(\w+) +[\d.]+ +[\d.]+x \(", out, re.MULTILINE) == ["mt_bench", *tasks]

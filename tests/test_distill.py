@@ -75,7 +75,7 @@ def test_a_finished_drafter_is_replaced_only_when_asked_and_only_by_a_whole_one(
 def test_recorded_states_are_the_models_own_through_chunks_and_preemption(native_device):
     model = tiny_model(dtype=torch.float32).to(native_device)
     limits = {"max_seq_len": 64, "kv_cache_tokens": 96, "prefill_chunk_size": 7}
-    llm = LLM(model, FeatureWorker((0, "final")), **limits)
+    llm = LLM(model, FeatureWorker((0, "final")), cuda_graphs=model.device.type == "cuda", **limits)
     prompts, starts = random_prompts([5, 12, 20, 3]), []
     with llm.core.speculator.watch(lambda update: starts.append(update.start)):
         examples = answer(llm, prompts, range(4), 40)

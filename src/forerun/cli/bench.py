@@ -18,6 +18,7 @@ from forerun.cli.options import (
     MaxTokens,
     Model,
     PromptFile,
+    Revision,
     Temperature,
     TopP,
     import_modules,
@@ -62,6 +63,7 @@ def bench(
     top_p: TopP = 1.0,
     json_path: Annotated[Path | None, Option("--json", help="Write the figures here.")] = None,
     plot: Annotated[Path | None, Option(help="Draw the figures here: .png, .svg or .pdf.")] = None,
+    revision: Revision = None,
     dtype: Dtype = "auto",
     device: Device = None,
 ) -> None:
@@ -74,7 +76,7 @@ def bench(
         questions = take_per_category(questions, per_category)
     import_modules(imports)
     given = [(printable(path.stem), load_decoding_config(path)) for path in config or []]
-    target, tokenizer = load_model(model, dtype, device)
+    target, tokenizer = load_model(model, dtype, device, revision)
 
     configs = configs_to_compare(target, drafter or [], given)
     options = engine_options(target, tokenizer, questions, max_tokens, batch_size)
@@ -94,8 +96,9 @@ def bench(
     hardware = f"{torch.get_num_threads()} CPU threads"
     if target.device.type == "cuda":
         hardware = torch.cuda.get_device_name(target.device)
+    name = f"{model}@{revision}" if revision else model
     setting = printable(
-        f"{model}, {str(target.dtype).removeprefix('torch.')}, {hardware}, batch {batch_size}, "
+        f"{name}, {str(target.dtype).removeprefix('torch.')}, {hardware}, batch {batch_size}, "
         f"temperature {temperature:g}"
     )
     print(setting)

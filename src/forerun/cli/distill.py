@@ -15,6 +15,7 @@ from forerun.cli.options import (
     MaxTokens,
     Model,
     PromptFile,
+    Revision,
     load_model,
     require_utf8,
 )
@@ -50,6 +51,7 @@ def distill(
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace a finished drafter in the output folder.")
     ] = False,
+    revision: Revision = None,
     dtype: Dtype = "auto",
     device: Device = None,
 ) -> None:
@@ -67,7 +69,7 @@ def distill(
     )
     require_utf8(out, work_dir)
     questions = [prompt.question for prompt in read_prompts(prompts)] if prompts else []
-    target, tokenizer = load_model(model, dtype, device)
+    target, tokenizer = load_model(model, dtype, device, revision)
     work = work_dir or out / "forerun-unfinished"
     with progress_bars() as bars:
         stages: dict[str, TaskID] = {}
@@ -88,4 +90,5 @@ def distill(
     folder = printable(out)
     print(f"Wrote {folder}. On held-out answers, {agreement:.1%} of its first drafts are right.")
     command = ["forerun", "generate", model, "Your prompt", "--drafter", str(out)]
+    command += ["--revision", revision] if revision else []
     print(f"Try: {printable(shlex.join(command))}")

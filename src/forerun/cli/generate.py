@@ -15,6 +15,7 @@ from forerun.cli.options import (
     Imports,
     MaxTokens,
     Model,
+    Revision,
     Temperature,
     TopP,
     import_modules,
@@ -42,6 +43,7 @@ def generate(
     top_p: TopP = 1.0,
     top_k: Annotated[int, Option(help="Keep this many tokens; 0 keeps all.")] = 0,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    revision: Revision = None,
     dtype: Dtype = "auto",
     device: Device = None,
 ) -> None:
@@ -62,7 +64,7 @@ def generate(
     require_utf8(prompt, name="the prompt")
     require_utf8(drafter)
 
-    target, tokenizer = load_model(model, dtype, device)
+    target, tokenizer = load_model(model, dtype, device, revision)
     speculation = None if plain else _choose(target, settings, drafter)
     llm = LLM(target, speculation, tokenizer=tokenizer, max_batch_size=1)
     # In a file a carriage return ends a line; on a terminal it can hide one.
