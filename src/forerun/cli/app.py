@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from safetensors import SafetensorError
 
 from forerun.cli.bench import bench
+from forerun.cli.check import check
 from forerun.cli.distill import distill
 from forerun.cli.generate import generate
 from forerun.cli.terminal import one_line, set_up_output
@@ -20,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, bench, distill):
+for command in (generate, bench, distill, check):
     app.command()(command)
 
 
