@@ -17,7 +17,7 @@ from tests.models import CONFIGS, random_prompts, tiny_model
 from tests.test_hf_generate import Collector, padded_batch
 
 DEMO = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LOOP = forerun.hf_generate(CONFIGS["ngram"])
+LOOP = forerun.hf_generate(CONFIGS["ngram"], max_batch_size=8)
 # Long enough for a prefix cache to be hit.
 INPUTS = {"input_ids": torch.tensor(random_prompts([70])), "max_new_tokens": 10}
 
@@ -61,7 +61,8 @@ def test_it_follows_pefts_switches(model):
 
 
 def write_one_row(model):
-    model.lm_head.weight.data[7] = 9 * model.lm_head.weight.data[agreed(model)[0][-10]]
+    head = model.lm_head.weight.data
+    head[7] = 9 * head[model.generate(INPUTS["input_ids"].to(head.device), max_new_tokens=1)[0, -1]]
 
 
 def write_through_numpy(model):
@@ -106,6 +107,25 @@ def test_it_follows_any_change_to_the_model(change, options, model):
     before = agreed(model, loop)
     change(model)
     assert agreed(model, loop) != before
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("change", [write_one_row, rebind, add_hook])
+@pytest.mark.parametrize("options", [{}, {"dtype": "float32"}], ids=str)
+def test_it_follows_them_on_a_gpu(change, options):
+    model = tiny_model(dtype=torch.float64 if options else torch.float32).cuda()
+    loop = forerun.hf_generate(CONFIGS["ngram"], max_batch_size=1, **options)
+    inputs = INPUTS | {"input_ids": INPUTS["input_ids"].cuda()}
+    before = agreed(model, loop, inputs)
+    change(model)
+    assert agreed(model, loop, inputs) != before
+
+
+def test_a_static_cache_is_no_change(model):
+    agreed(model, cache_implementation="static")
+    engine = hf._SETUPS[model].llm
+    agreed(model, cache_implementation="static")
+    assert hf._SETUPS[model].llm is engine
 
 
 def test_a_hook_is_the_callers_own_object(model):

@@ -206,3 +206,14 @@ def test_the_demo_models_file_isnt_kept_mapped_and_its_weights_can_be_replaced()
     model.model.layers[3].self_attn.v_proj.weight.data *= -4
     llm.update_weights({k: v for k, v in model.state_dict().items() if ".layers.3." in k})
     assert answer(llm) == answer(LLM(model)) != tokens
+
+
+@pytest.mark.demo_model
+def test_the_demo_model_under_yarn_peft_and_compile():
+    rope = {"rope_type": "yarn", "rope_theta": 1e5, "factor": 2.0}
+    model = AutoModelForCausalLM.from_pretrained(
+        DEMO, dtype=torch.float32, max_position_embeddings=32, rope_parameters=rope
+    )
+    model = with_lora(model)
+    llm = LLM(torch.compile(model), CONFIGS["ngram"])
+    assert (llm.max_seq_len, answer(llm)) == (64, expected(model))
