@@ -1,39 +1,30 @@
-"""A whole engine around Forerun's core: its own model, a contiguous cache, continuous batching.
+"""A whole engine around Forerun's core: its own Llama, a contiguous cache, continuous batching.
 
-The weights are random. The drafters are wired to guess from the last token, as the model mostly
-does, so that some drafts are accepted. docs/embedding.md explains the contract.
+Here it runs tiny random checkpoints, and own_sampler.py runs real ones on it.
+docs/embedding.md explains the contract.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import forerun
-from forerun import DSparkDecodingConfig, MTPDecodingConfig, SamplingParams, SpecWorkerBase
-from forerun.drafters import (
-    BlockShape,
-    DSparkDrafter,
-    MarkovHead,
-    MTPDrafter,
-    MTPModule,
-    Vocabulary,
-)
-from forerun.host import Phase, RequestTable, RowLayout, Work, plan_step
+from forerun import SamplingParams, Speculator, TargetParts, build_drafter, load_decoding_config
+from forerun.host import RowLayout
+from forerun.testing import Reference
 
-VOCAB, WIDTH, HEADS, LAYERS = 24, 32, 2, 2
-MAX_SEQ_LEN, CHUNK = 64, 8
+MAX_BATCH, MAX_SEQ_LEN, CHUNK = 3, 128, 16
 
 
 class Attention:
-    """The `AttentionMetadata`. `kv` is [caches, slots, cells, 2, heads, head size]."""
+    """The `AttentionMetadata`. `kv` is [caches, slots, cells, 2, KV heads, head size]."""
 
     spec_dec_fields = ("layout",)
 
-    def __init__(self, kv: Tensor, layout: RowLayout) -> None:
-        self.kv, self.layout = kv, layout
+    def __init__(self, kv: Tensor, layout: RowLayout, depth: int) -> None:
+        self.kv, self.layout, self.depth = kv, layout, depth
 
     def store(self, cache: int, keys: Tensor, values: Tensor) -> None:
         layout = self.layout
@@ -44,160 +35,121 @@ class Attention:
         layout = self.layout
         keys, values = self.kv[cache, layout.slots[layout.requests]].permute(2, 0, 3, 1, 4)
         mask = layout.visible(torch.arange(len(queries)), keys.shape[2], causal=causal)
-        return F.scaled_dot_product_attention(
-            queries[:, :, None], keys, values, mask[:, None, None]
-        )
+        inputs = queries[:, :, None], keys, values, mask[:, None, None]
+        return F.scaled_dot_product_attention(*inputs, enable_gqa=True).flatten(1)
 
     def commit_path(self, layout: RowLayout, path: Tensor) -> None:
         if layout.tree is not None:
             slots, starts = layout.slots[:, None], layout.starts[:, None]
             cells = torch.where(path >= 0, starts + torch.arange(path.shape[1]), -1)
-            self.kv[:LAYERS, slots, cells] = self.kv[:LAYERS, slots, starts + path]
-
-
-def rotate(heads: Tensor, positions: Tensor) -> Tensor:
-    angles = positions[:, None, None] * 100.0 ** -torch.linspace(0, 1, heads.shape[2] // 2)
-    low, high = heads.chunk(2, dim=2)
-    cos, sin = angles.cos(), angles.sin()
-    return torch.cat([low * cos - high * sin, low * sin + high * cos], dim=2)
+            self.kv[: self.depth, slots, cells] = self.kv[: self.depth, slots, starts + path]
 
 
 class Layer(nn.Module):
-    """A `DecoderLayer` and a `BlockLayer`. A drafter's caches are numbered after the target's."""
+    """A Llama or Qwen3 layer. A drafter's caches are numbered after the target's."""
 
-    def __init__(self, first_cache: int = LAYERS, causal: bool = True) -> None:
+    def __init__(self, config: Mapping[str, Any], first_cache: int, causal: bool = True) -> None:
         super().__init__()
+        width, inner, eps = (
+            config[k] for k in ("hidden_size", "intermediate_size", "rms_norm_eps")
+        )
+        self.size = size = config.get("head_dim") or width // config["num_attention_heads"]
+        self.theta = config.get("rope_parameters", config)["rope_theta"]
         self.first_cache, self.causal = first_cache, causal
-        self.q, self.k, self.v, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
-        self.mlp = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.SiLU(), nn.Linear(WIDTH, WIDTH))
+        q, kv = size * config["num_attention_heads"], size * config["num_key_value_heads"]
+        self.self_attn = linears(q=(width, q), k=(width, kv), v=(width, kv), o=(q, width))
+        self.mlp = linears(gate=(width, inner), up=(width, inner), down=(inner, width))
+        self.input_layernorm = nn.RMSNorm(width, eps)
+        self.post_attention_layernorm = nn.RMSNorm(width, eps)
+        norm = nn.RMSNorm if config["model_type"] == "qwen3" else nn.Identity
+        self.self_attn.q_norm, self.self_attn.k_norm = norm(size, eps), norm(size, eps)
 
-    def store_context(
-        self, context: Tensor, positions: Tensor, attn: Attention, cache: int
-    ) -> None:
-        keys, values = (proj(context).unflatten(1, (HEADS, -1)) for proj in (self.k, self.v))
-        attn.store(self.first_cache + cache, rotate(keys, positions), values)
+    def rotate(self, rows: Tensor, norm: nn.Module, positions: Tensor) -> Tensor:
+        low, high = norm(rows.unflatten(1, (-1, self.size))).chunk(2, dim=2)
+        angles = positions[:, None, None] * self.theta ** (-torch.arange(0, 1, 2 / self.size))
+        cos, sin = angles.cos(), angles.sin()
+        return torch.cat([low * cos - high * sin, low * sin + high * cos], dim=2)
+
+    def store_context(self, rows: Tensor, positions: Tensor, attn: Attention, cache: int) -> None:
+        keys = self.rotate(self.self_attn.k_proj(rows), self.self_attn.k_norm, positions)
+        attn.store(self.first_cache + cache, keys, self.self_attn.v_proj(rows).view_as(keys))
 
     def forward(self, hidden: Tensor, positions: Tensor, attn: Attention, cache: int) -> Tensor:
-        normed = F.rms_norm(hidden, (WIDTH,))
+        normed, own, mlp = self.input_layernorm(hidden), self.self_attn, self.mlp
         self.store_context(normed, positions, attn, cache)
-        queries = rotate(self.q(normed).unflatten(1, (HEADS, -1)), positions)
-        attended = attn.attend(self.first_cache + cache, queries, self.causal)
-        hidden = hidden + self.out(attended.flatten(1))
-        return hidden + self.mlp(F.rms_norm(hidden, (WIDTH,)))
+        queries = self.rotate(own.q_proj(normed), own.q_norm, positions)
+        hidden = hidden + own.o_proj(attn.attend(self.first_cache + cache, queries, self.causal))
+        normed = self.post_attention_layernorm(hidden)
+        return hidden + mlp.down_proj(F.silu(mlp.gate_proj(normed)) * mlp.up_proj(normed))
 
 
-class Model(nn.Module):
-    def __init__(self) -> None:
+def linears(**shapes: tuple[int, int]) -> Any:
+    return nn.ModuleDict({f"{k}_proj": nn.Linear(*size, bias=False) for k, size in shapes.items()})
+
+
+class Engine(nn.Module):
+    def __init__(self, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.embed, self.head = nn.Embedding(VOCAB, WIDTH), nn.Linear(WIDTH, VOCAB, bias=False)
-        self.layers = nn.ModuleList(Layer(first_cache=0) for _ in range(LAYERS))
-        nn.init.normal_(self.head.weight, std=0.6)
+        self.config, self.depth, width = config, config["num_hidden_layers"], config["hidden_size"]
+        self.embed_tokens = nn.Embedding(config["vocab_size"], width)
+        self.layers = nn.ModuleList(Layer(config, first_cache=0) for _ in range(self.depth))
+        self.norm = nn.RMSNorm(width, config["rms_norm_eps"])
+        self.lm_head = nn.Linear(width, config["vocab_size"], bias=False)
+        tensors = {"lm_head.weight": tensors["model.embed_tokens.weight"], **tensors}
+        self.load_state_dict({name.removeprefix("model."): tensors[name] for name in tensors})
 
-    def forward(self, tokens: Tensor, positions: Tensor, attn: Attention) -> dict[Any, Tensor]:
-        """Every state that a worker can ask for, by `FeatureLayer`."""
-        states: dict[Any, Tensor] = {-1: self.embed(tokens)}
-        for index, layer in enumerate(self.layers):
-            states[index] = layer(states[index - 1], positions, attn, index)
-        return states | {"final": F.rms_norm(states[LAYERS - 1], (WIDTH,))}
+    def load_drafter(self, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Any:
+        def make_layer(spec: Any) -> Layer:
+            family = {"model_type": spec.model_type} if spec.model_type else self.config
+            return Layer({**family, **spec.options}, self.depth, spec.causal)
 
+        parts = TargetParts(self.config, self.embed_tokens, self.lm_head, make_layer)
+        return build_drafter(config, tensors, parts)
 
-@dataclass
-class Request:
-    prompt: list[int]
-    params: SamplingParams
-    output: list[int] = field(default_factory=list)
-    cached: int = 0
-    drafts: int = 0
-    steps: int = 0
-
-    def work(self, slot: int) -> Work:
-        if self.output:
-            return Work(slot, Phase.DECODE, self.cached, 1 + self.drafts)
-        left = len(self.prompt) - self.cached
-        phase = Phase.LAST_CHUNK if left <= CHUNK else Phase.CHUNK
-        return Work(slot, phase, self.cached, min(left, CHUNK))
-
-
-@torch.no_grad()
-def generate(
-    model: Model, worker: SpecWorkerBase, drafter: Any, requests: list[Request], num_slots: int = 3
-) -> None:
-    needs = worker.needs(drafter)
-    table = RequestTable(needs, num_slots, MAX_SEQ_LEN, VOCAB, "cpu")
-    cells = MAX_SEQ_LEN + needs.lookahead_cells + 1
-    kv = torch.zeros(LAYERS + needs.draft_caches, num_slots + 1, cells, 2, HEADS, WIDTH // HEADS)
-    waiting, running = requests[::-1], dict[int, Request]()
-    while waiting or running:
-        for slot in range(num_slots):
-            if waiting and slot not in running:
-                running[slot] = waiting.pop()
-                table.admit(slot, running[slot].prompt, running[slot].params)
-
-        step = plan_step(table, [request.work(slot) for slot, request in running.items()])
-        attn = Attention(kv, step.layout)
-        states = model(step.input_ids, step.position_ids, attn)
-        hidden = torch.cat([states[layer] for layer in needs.feature_layers], dim=1)
-        logits = model.head(states["final"][step.logit_rows])
-        out = worker(step.input_ids, step.position_ids, hidden, logits, attn, step, drafter)
-
-        lengths, drafts = out.new_tokens_lens.tolist(), out.next_drafts.counts.tolist()
-        for index, work in enumerate(step.work):
-            request, decoded = running[work.slot], work.phase == Phase.DECODE
-            request.output += out.new_tokens[index, : lengths[index]].tolist()
-            request.cached += lengths[index] if decoded else work.num_rows
-            request.drafts, request.steps = drafts[index], request.steps + decoded
-            room = MAX_SEQ_LEN - len(request.prompt)
-            limit = min(request.params.max_tokens or room, room)
-            if len(request.output) >= limit or out.error[index]:
-                del request.output[limit:], running[work.slot]
-                table.release(work.slot)
-
-
-@torch.no_grad()
-def make_workers(model: Model) -> dict[str, tuple[SpecWorkerBase, Any]]:
-    vocabulary = Vocabulary(model.embed, model.head)
-    mtp = MTPDrafter([MTPModule(Layer(), WIDTH)], vocabulary, MAX_SEQ_LEN)
-    mtp.layers[0].eh_proj.weight.mul_(0.2).add_(torch.eye(WIDTH, 2 * WIDTH))
-    markov = MarkovHead("vanilla", WIDTH, WIDTH, VOCAB, VOCAB)
-    markov.markov_w1, markov.markov_w2 = model.embed, model.head
-    dspark = DSparkDrafter(
-        [Layer(causal=False)],
-        vocabulary,
-        BlockShape(size=4, mask_token_id=0),
-        hidden_size=WIDTH,
-        feature_layers=(0, 1),
-        max_positions=MAX_SEQ_LEN,
-        markov_head=markov,
-    )
-    dspark.norm.weight.mul_(0.2)
-    # This engine verifies every draft. One that adapts would ask a `DraftScheduler` each step.
-    fixed: dict[str, Any] = {"max_draft_len": 3, "adaptive_draft_len": False}
-    configs = {
-        "plain": (None, None),
-        "eagle": (MTPDecodingConfig(**fixed).resolve(1), mtp),
-        "vanilla": (MTPDecodingConfig(use_mtp_vanilla=True, **fixed).resolve(1), mtp),
-        "tree": (MTPDecodingConfig(use_dynamic_tree=True, **fixed).resolve(1), mtp),
-        "dspark": (DSparkDecodingConfig(**fixed).resolve(4), dspark),
-    }
-    return {name: (forerun.get_spec_worker(c), drafter) for name, (c, drafter) in configs.items()}
-
-
-def main() -> None:
-    torch.manual_seed(0)
-    model = Model()
-    prompts = [torch.randint(VOCAB, (length,)).tolist() for length in (3, 20, 9, 1, 12)]
-    outputs = {}
-    for name, (worker, drafter) in make_workers(model).items():
-        requests = [
-            Request(prompt, SamplingParams(temperature=0.7, seed=seed, max_tokens=30))
-            for seed, prompt in enumerate(prompts)
-        ]
-        generate(model, worker, drafter, requests)
-        outputs[name] = [request.output for request in requests]
-        assert outputs[name] == outputs["plain"]
-        per_step = sum(len(r.output) - 1 for r in requests) / sum(r.steps for r in requests)
-        print(f"{name:8} {per_step:.2f} tokens per step, the same tokens as plain decoding")
+    @torch.no_grad()
+    def generate(
+        self, config: Any, drafter: Any, requests: list[Any], sampler: Callable | None = None
+    ) -> tuple[list[list[int]], float]:
+        """Completes (prompt, params) pairs. Returns their tokens, and the tokens per step."""
+        speculator = Speculator(
+            config, drafter, MAX_BATCH, MAX_SEQ_LEN, len(self.lm_head.weight), "cpu"
+        )
+        needs, heads = speculator.needs, (self.config["num_key_value_heads"], self.layers[0].size)
+        cells = MAX_SEQ_LEN + needs.lookahead_cells + 1
+        kv = torch.zeros(self.depth + needs.draft_caches, MAX_BATCH + 1, cells, 2, *heads)
+        waiting, outputs, steps = list(range(len(requests))), [[] for _ in requests], 0
+        while waiting or speculator.requests:
+            while waiting and len(speculator.requests) < MAX_BATCH:
+                speculator.add(waiting[0], *requests[waiting.pop(0)])
+            step = speculator.prepare(dict.fromkeys(speculator.requests, CHUNK))
+            attn = Attention(kv, step.layout, self.depth)
+            states = {-1: self.embed_tokens(step.input_ids)}
+            for index, layer in enumerate(self.layers):
+                states[index] = layer(states[index - 1], step.position_ids, attn, index)
+            states["final"] = self.norm(states[self.depth - 1])
+            hidden = torch.cat([states[layer] for layer in needs.feature_layers], dim=1)
+            logits = self.lm_head(states["final"][step.logit_rows])
+            out = speculator.run(
+                step, hidden, logits, attn, accepted=sampler and sampler(step, logits)
+            )
+            for update in speculator.record(step, out):
+                output, limit = (
+                    outputs[update.request_id],
+                    requests[update.request_id][1].max_tokens,
+                )
+                steps += bool(output)
+                output += update.new_tokens[: limit - len(output)]
+                if len(output) == limit or update.error:
+                    speculator.remove(update.request_id)
+        return outputs, sum(len(output) - 1 for output in outputs) / steps
 
 
 if __name__ == "__main__":
-    main()
+    requests = [([n] * n, SamplingParams(seed=n, max_tokens=30)) for n in (3, 11, 9, 1)]
+    for name in ("MTP", "DSpark"):
+        checkpoints = Reference.tiny(name.lower())
+        engine = Engine(*checkpoints.target)
+        config = load_decoding_config({"decoding_type": name, "use_dynamic_tree": True})
+        tokens, rate = engine.generate(config, engine.load_drafter(*checkpoints.drafter), requests)
+        assert tokens == engine.generate(None, None, requests)[0]
+        print(f"{name}: {rate:.2f} tokens per step, and the tokens of plain decoding")

@@ -6,13 +6,13 @@ know the first part, so their runs reach zero, partial and full acceptance.
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from forerun import LLM, DSparkDecodingConfig, MTPDecodingConfig, NGramDecodingConfig
 from forerun.checkpoints.target import Target
-from forerun.drafters import BlockShape, DSparkDrafter, MarkovHead, MTPDrafter, MTPModule
-from forerun.models.layers import new_block_layers, new_target_layer
-from forerun.models.vocabulary import target_vocabulary
+from forerun.drafters import BlockShape, DSparkDrafter, LayerSpec, MarkovHead, MTPDrafter, MTPModule
+from forerun.models.layers import make_layer
+from forerun.models.parts import TransformersParts
 
 VOCAB = 48
 WIDTH = 32
@@ -90,8 +90,13 @@ def tiny_tokenizer():
 
 @torch.no_grad()
 def mtp_drafter(target, num_layers=1, token_ids=None):
-    layers = [MTPModule(new_target_layer(target), WIDTH) for _ in range(num_layers)]
-    drafter = MTPDrafter(layers, target_vocabulary(target, token_ids), target.max_positions)
+    kinds = getattr(target.config, "layer_types", None) or ["full_attention"]
+    index = kinds.index("full_attention") if "full_attention" in kinds else 0
+    spec = LayerSpec(None, {"attention_sinks": False}, index)
+    layers = [MTPModule(make_layer(target, spec), WIDTH) for _ in range(num_layers)]
+    drafter = MTPDrafter(
+        layers, TransformersParts(target).vocabulary(token_ids), target.max_positions
+    )
     randomise(drafter.to(target.dtype), seed=1, branch_scale=0.15)
     for layer in layers:
         layer.eh_proj.weight *= 0.15
@@ -102,10 +107,10 @@ def mtp_drafter(target, num_layers=1, token_ids=None):
 @torch.no_grad()
 def dspark_drafter(target, kind="vanilla"):
     torch.manual_seed(0)  # biases keep their initial values
-    vocabulary = target_vocabulary(target)
+    vocabulary = TransformersParts(target).vocabulary()
     markov = MarkovHead(kind, WIDTH, WIDTH, target.vocab_size, target.vocab_size)
     drafter = DSparkDrafter(
-        new_block_layers(Qwen3Config(**GEOMETRY), target),
+        [make_layer(target, LayerSpec("qwen3", GEOMETRY, index, causal=False)) for index in (0, 1)],
         vocabulary,
         BlockShape(size=4, mask_token_id=1),
         hidden_size=WIDTH,

@@ -135,12 +135,10 @@ def test_any_damaged_tensor_fails_the_load_by_name(fault, model, head, tmp_path)
 def test_a_head_fits_its_own_target_in_any_dtype_and_no_other(model, head):
     for dtype in ("bfloat16", "float16", "float64"):
         assert len(load_drafter(str(head), Target(model, dtype, "cpu")).layers) == 2
-    for other, cause in [
-        ({"seed": 5}, "weights differ"),
-        ({"num_hidden_layers": 3}, "layers is 3"),
-    ]:
-        with pytest.raises(ValueError, match=f"made for {model.name}.*{cause}"):
-            load_drafter(str(head), Target(tiny_model(vocab_size=257, **other)))
+    with pytest.warns(UserWarning, match=f"other weights .{model.name}.*fewer drafts"):
+        assert load_drafter(str(head), Target(tiny_model(vocab_size=257, seed=5))).layers
+    with pytest.raises(ValueError, match=f"made for {model.name}.*layers is 3"):
+        load_drafter(str(head), Target(tiny_model(vocab_size=257, num_hidden_layers=3)))
 
 
 def test_generate_prints_the_same_answer_with_any_worker(model, head, tmp_path, capsys):

@@ -77,7 +77,7 @@ def test_recorded_states_are_the_models_own_through_chunks_and_preemption(native
     limits = {"max_seq_len": 64, "kv_cache_tokens": 96, "prefill_chunk_size": 7}
     llm = LLM(model, FeatureWorker((0, "final")), cuda_graphs=model.device.type == "cuda", **limits)
     prompts, starts = random_prompts([5, 12, 20, 3]), []
-    with llm.core.speculator.watch(lambda update: starts.append(update.start)):
+    with llm.watch(lambda update: starts.append(update.start)):
         examples = answer(llm, prompts, range(4), 40)
     assert starts.count(0) > len(prompts)
     for prompt, example in zip(prompts, examples, strict=True):

@@ -26,7 +26,8 @@ EXAMPLES = {
     "custom_worker.py": "tokens per step",
     "demo.py": "times as fast",
     "draw_tree.py": "<- accepted",
-    "minimal_engine.py": "dspark",
+    "minimal_engine.py": "DSpark",
+    "own_sampler.py": "in forerun.LLM",
 }
 
 
@@ -38,6 +39,7 @@ def test_every_example_is_run():
 @pytest.mark.parametrize(("name", "expected"), EXAMPLES.items())
 def test_example(name, expected, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [name])
+    monkeypatch.syspath_prepend(ROOT / "examples")
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     assert expected in capsys.readouterr().out
 

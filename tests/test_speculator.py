@@ -138,7 +138,7 @@ def test_a_watcher_sees_every_step_with_the_targets_own_states(graphs):
     if graphs:
         llm.core.runner.use_graphs(capture_on_cpu)
     params = SamplingParams(temperature=0, max_tokens=24)
-    with llm.core.speculator.watch(updates.append, hidden_states=True):
+    with llm.watch(updates.append, hidden_states=True):
         results = llm.generate(random_prompts([13, 4]), params)
     seen = len(updates)
     llm.generate([1], params)

@@ -5,12 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from forerun import LLM, DSparkDecodingConfig, MTPDecodingConfig, SpecWorkerBase, get_spec_worker
+from forerun import DSparkDecodingConfig, MTPDecodingConfig, SpecWorkerBase, get_spec_worker
 from forerun.config import DecodingConfig
 from forerun.host import Drafts
 from forerun.testing import (
-    CHECKS,
-    Subject,
     ToyHost,
     check_distribution,
     check_failures,
@@ -22,7 +20,7 @@ from forerun.testing import (
     check_worker,
 )
 from forerun.workers import accept, commit
-from tests.models import CONFIGS, VOCAB, tiny_llm, token_ids
+from tests.models import CONFIGS
 
 REJECTION, BLOCK = {"use_rejection_sampling": True}, {"use_block_verification": True}
 
@@ -55,17 +53,6 @@ def test_other_methods_keep_the_distribution_and_replay(name, options, native_de
     draft_model = make_draft_model(host.model)
     check_distribution(host.subject(worker, draft_model))
     check_graph_replay(host, worker, draft_model)
-
-
-@pytest.mark.parametrize("check", CHECKS[:4], ids=lambda check: check.__name__)
-def test_our_engine_conforms(check):
-    first = tiny_llm("tree")
-
-    def run(worker, prompts, params):
-        options = {"draft_model": first.draft_model, "max_batch_size": 3, "prefill_chunk_size": 8}
-        return token_ids(LLM(first.target, worker, **options).generate(prompts, params))
-
-    check(Subject(first.worker, run, VOCAB))
 
 
 class Faulty(SpecWorkerBase):

@@ -7,10 +7,10 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3Config
 from benchmarks.step.cases import Size
 from forerun import DecodingConfig, DSparkDecodingConfig, MTPDecodingConfig
 from forerun.checkpoints.target import Target
-from forerun.drafters import BlockShape, DSparkDrafter, MarkovHead, MTPDrafter, MTPModule
+from forerun.drafters import BlockShape, DSparkDrafter, LayerSpec, MarkovHead, MTPDrafter, MTPModule
 from forerun.models.fusion import speed_up
-from forerun.models.layers import new_block_layers, new_target_layer
-from forerun.models.vocabulary import target_vocabulary
+from forerun.models.layers import make_layer
+from forerun.models.parts import TransformersParts
 
 # Forcing can accept only drafts that exist. With flat logits, an n-gram would find no match and a
 # tree would stay shallow, so a few tokens get widely spread logits, and one of them always wins.
@@ -51,16 +51,18 @@ def random_drafter(config: DecodingConfig | None, target: Target, size: Size) ->
 
 def _mtp(target: Target, num_layers: int) -> MTPDrafter:
     width = target.config.hidden_size
-    layers = [MTPModule(new_target_layer(target), width) for _ in range(num_layers)]
-    return MTPDrafter(layers, target_vocabulary(target), target.max_positions)
+    layers = [
+        MTPModule(make_layer(target, LayerSpec(None, {}, 0)), width) for _ in range(num_layers)
+    ]
+    return MTPDrafter(layers, TransformersParts(target).vocabulary(), target.max_positions)
 
 
 def _dspark(target: Target, size: Size) -> DSparkDrafter:
-    config = Qwen3Config(**size.target | {"num_hidden_layers": size.dspark_layers})
-    width, vocab_size = config.hidden_size, target.vocab_size
+    width, vocab_size = target.config.hidden_size, target.vocab_size
+    specs = [LayerSpec("qwen3", size.target, i, causal=False) for i in range(size.dspark_layers)]
     return DSparkDrafter(
-        new_block_layers(config, target),
-        target_vocabulary(target),
+        [make_layer(target, spec) for spec in specs],
+        TransformersParts(target).vocabulary(),
         DSPARK_BLOCK,
         hidden_size=width,
         feature_layers=size.dspark_features,

@@ -11,6 +11,7 @@ from forerun.config import (
     SamplingParams,
     load_decoding_config,
 )
+from forerun.drafters import TargetParts, build_drafter
 from forerun.kernels.verify import SamplingBatch, sample_drafts, verify
 from forerun.speculator import Speculator
 from forerun.workers import (
@@ -45,6 +46,8 @@ __all__ = [
     "SamplingParams",
     "SpecWorkerBase",
     "Speculator",
+    "TargetParts",
+    "build_drafter",
     "get_spec_worker",
     "load_decoding_config",
     "register_worker",

@@ -3,7 +3,6 @@ import torch
 
 from forerun import LLM, SamplingParams
 from forerun.checkpoints.target import Target
-from forerun.checkpoints.tensors import stored_tensors
 from forerun.models import packing
 from forerun.models.fusion import speed_up
 from tests.models import (
@@ -46,9 +45,7 @@ def test_new_weights_give_what_a_new_engine_gives(in_place, make_llm):
     before, addresses = outcome(llm), [w.data_ptr() for w in llm.target.model.parameters()]
     if in_place:
         model.load_state_dict(new_model.state_dict())
-    llm.update_weights(
-        None if in_place else new_model.state_dict(), stored_tensors(fresh.draft_model)
-    )
+    llm.update_weights(None if in_place else new_model.state_dict(), fresh.draft_model.state_dict())
     assert outcome(llm) == outcome(fresh) != before
     assert [weight.data_ptr() for weight in llm.target.model.parameters()] == addresses
 

@@ -167,7 +167,7 @@ def test_a_loaded_multimodal_model_runs_as_its_text_model(published):
 def test_bfloat16_keeps_the_routers_bias_precise(published):
     tiny, folder = published("glm4_moe")
     llm = LLM(folder, CONFIGS["eagle"], dtype="bfloat16")
-    layer = llm.draft_model.layers[0].block[0].wrapped
+    layer = llm.draft_model.layers[0].block.wrapped
     stored = tiny.mtp_tensors["model.layers.2.mlp.gate.e_score_correction_bias"]
     assert torch.equal(layer.mlp.gate.e_score_correction_bias.cpu(), stored)
     assert layer.mlp.experts.down_proj.dtype == torch.bfloat16

@@ -259,9 +259,9 @@ class InPlaceAttention(ToyAttention):
 
     spec_dec_fields = ("_layout", "cells")
 
-    def __init__(self, caches, layout):
+    def __init__(self, caches, layout, depth):
         self.cells = torch.empty(0, dtype=torch.long, device=caches.device)
-        super().__init__(caches, layout)
+        super().__init__(caches, layout, depth)
 
     @property
     def layout(self):

@@ -9,7 +9,6 @@ from transformers import Qwen3Config
 
 from forerun import SamplingParams
 from forerun.checkpoints.target import Target
-from forerun.checkpoints.tensors import stored_tensors
 from forerun.host import DraftPlan, Phase
 from forerun.workers.chain import MIN_SCORING_TEMPERATURE
 from forerun.workers.tree import NGRAM_SIZE, ngram_weight
@@ -48,7 +47,7 @@ def reference_logits(worker, model, drafter):
     if "dspark" not in worker:
         reference = MTPReference(model, drafter)
         return reference.vanilla_logits if worker == "vanilla" else reference.eagle_logits
-    weights, embed = stored_tensors(drafter), model.get_input_embeddings().weight
+    weights, embed = drafter.state_dict(), model.get_input_embeddings().weight
 
     def logits(sequence, path):
         features = target_features(model, sequence, drafter.feature_layers)

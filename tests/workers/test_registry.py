@@ -60,7 +60,7 @@ class TableWorker(DraftingWorker):
 
 def most_drafts(llm, prompt):
     updates = []
-    with llm.core.speculator.watch(updates.append):
+    with llm.watch(updates.append):
         llm.generate(prompt, GREEDY)
     return max(len(update.drafts) for update in updates)
 

@@ -7,58 +7,78 @@ from typing import Any
 from torch import Tensor
 from transformers.initialization import no_init_weights
 
-from forerun.checkpoints.distilled import FORMAT_KEY, load_distilled
-from forerun.checkpoints.dspark import is_dspark, load_dspark
-from forerun.checkpoints.families import family_of
-from forerun.checkpoints.mtp import MTPCheckpoint, load_mtp
+from forerun.checkpoints.distilled import warn_if_retrained
+from forerun.checkpoints.families import MTPFamily, family_of
+from forerun.checkpoints.files import Checkpoint, read_json
+from forerun.checkpoints.quantisation import dequantise, fp8_block
 from forerun.checkpoints.target import Target
-from forerun.checkpoints.tensors import read_json, read_tensors
-from forerun.config import (
-    DecodingConfig,
-    DSparkDecodingConfig,
-    MTPDecodingConfig,
-    NGramDecodingConfig,
-    load_decoding_config,
-)
-from forerun.drafters import DSparkDrafter, MTPDrafter
+from forerun.checkpoints.tensors import read_tensors, tensor_files
+from forerun.config import DecodingConfig, NGramDecodingConfig, load_decoding_config
+from forerun.drafters.formats import StoredDrafter, open_drafter
+from forerun.drafters.formats.distilled import StoredDistilled
+from forerun.drafters.formats.mtp import StoredMTP
 from forerun.models.fusion import speed_up
+from forerun.models.parts import TransformersParts
 from forerun.workers import SpecWorkerBase, get_spec_worker, load_draft_model
-
-DEFAULT_EAGLE_DRAFTS = 3
-
-
-def load_drafter(source: str, target: Target) -> MTPDrafter | DSparkDrafter:
-    """Loads the drafter in a folder or a hub repository, whatever its layout."""
-    config = read_json(source)
-    with no_init_weights():
-        if FORMAT_KEY in config:
-            drafter = load_distilled(source, config, target)
-        elif is_dspark(config):
-            drafter = load_dspark(source, config, target)
-        else:
-            return load_mtp(source, target)
-    speed_up(drafter.eval().requires_grad_(False))
-    return drafter
 
 
 class CheckpointLoader:
-    """The engine's `DrafterLoader`."""
+    """The engine's `DrafterLoader`: from folders and hub repositories onto transformers' layers."""
 
     def __init__(self, target: Target) -> None:
-        self._target = target
+        self._target, self._parts = target, TransformersParts(target)
 
     def read(self, source: str) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
-        return read_json(source), read_tensors(source)
+        files = self._files(source)
+        return read_json(files), read_tensors(files)
 
     def load(self, source: str | None, decoding_type: str | None = None) -> Any:
         if source is None:
-            own = _own_layers(self._target) if decoding_type in (None, "MTP") else None
-            return own.load() if own and (own.num_modules or own.declared) else None
-        drafter = load_drafter(source, self._target)
-        kind = "MTP" if isinstance(drafter, MTPDrafter) else "DSpark"
-        if decoding_type not in (None, kind):
-            raise ValueError(f"{source} is a drafter for {kind}, which {decoding_type} can't run")
+            own = self.open_own() if decoding_type in (None, "MTP") else None
+            is_there = own and (own.num_modules or own.declared)
+            return self.build(own) if own and is_there else None
+        stored = self.open(source)
+        if decoding_type not in (None, stored.decoding_type):
+            raise ValueError(
+                f"{source} is a drafter for {stored.decoding_type}, which {decoding_type} can't run"
+            )
+        return self.build(stored)
+
+    def open(self, source: str) -> StoredDrafter:
+        files = self._files(source)
+        return open_drafter(read_json(files), tensor_files(files), self._parts, files)
+
+    def open_mtp(self, source: str, family: MTPFamily | None = None) -> StoredMTP:
+        files = self._files(source)
+        return StoredMTP(read_json(files), tensor_files(files), self._parts, files, family)
+
+    def open_own(self) -> StoredMTP | None:
+        """What the target's own checkpoint holds, if it is of a family with MTP layers."""
+        target = self._target
+        has_family = target.source and family_of(target.config.model_type)
+        return self.open_mtp(target.source) if has_family else None
+
+    def build(self, stored: StoredDrafter) -> Any:
+        target, source = self._target, stored.source
+        tensors = read_tensors(source, stored.names)
+        if (block := fp8_block(stored.config, source)) or isinstance(stored, StoredMTP):
+            tensors = dequantise(tensors, block, target.dtype, source)
+        with no_init_weights():
+            drafter = stored.build(tensors)
+        if isinstance(stored, StoredDistilled):
+            warn_if_retrained(stored.record.target, target, source)
+        speed_up(drafter)
         return drafter
+
+    def _files(self, source: str) -> Checkpoint:
+        """A name, pinned to one commit in the target's cache."""
+        cache_dir = self._target.source.cache_dir
+        return source if isinstance(source, Checkpoint) else Checkpoint(source, cache_dir=cache_dir)
+
+
+def load_drafter(source: str, target: Target) -> Any:
+    """Loads the drafter in a folder or a hub repository, whatever its layout."""
+    return CheckpointLoader(target).load(source)
 
 
 def load_speculation(
@@ -74,29 +94,16 @@ def load_speculation(
 
 def default_config(target: Target, drafter: str | None = None) -> DecodingConfig:
     """How to speculate for a user who names at most a drafter's folder or hub id."""
-    if drafter is None:
-        own = _own_layers(target)
-        if own and own.num_modules:
-            return _mtp_config(None, own.num_modules)
+    loader = CheckpointLoader(target)
+    stored: StoredDrafter
+    if drafter is not None:
+        stored = loader.open(drafter)
+    elif (own := loader.open_own()) and own.num_modules:
+        stored = own
+    else:
         # Fine-tuning often drops the MTP tensors, and leaves their number in the config.
         if own and (fault := own.disagreement()):
             warnings.warn(f"{fault}: drafting with n-grams", stacklevel=2)
         return NGramDecodingConfig()
-    config = read_json(drafter)
-    if config.get("method") == "dspark" or is_dspark(config):
-        return DSparkDecodingConfig(speculative_model=drafter)
-    if FORMAT_KEY in config:
-        return _mtp_config(drafter, config.get("num_nextn_predict_layers", 1))
-    return _mtp_config(drafter, MTPCheckpoint(drafter, target).num_modules)
-
-
-def _mtp_config(drafter: str | None, layers: int) -> MTPDecodingConfig:
-    depth = DEFAULT_EAGLE_DRAFTS if layers == 1 else None
-    return MTPDecodingConfig(speculative_model=drafter, max_draft_len=depth)
-
-
-def _own_layers(target: Target) -> MTPCheckpoint | None:
-    """What the target's own checkpoint holds, if it has one and is of a family with MTP layers."""
-    if target.source and family_of(target.config.model_type):
-        return MTPCheckpoint(target.source, target)
-    return None
+    options = {"decoding_type": stored.decoding_type, "speculative_model": drafter}
+    return load_decoding_config(options | dict(stored.options))

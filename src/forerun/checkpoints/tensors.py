@@ -1,15 +1,13 @@
-"""Reading a checkpoint's tensors, and loading them strictly."""
+"""Reading a checkpoint's tensors."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import filter as matching
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
-from forerun.checkpoints.files import Checkpoint, Location
-from forerun.checkpoints.files import read_json as read_json
+from forerun.checkpoints.files import Checkpoint, Location, read_json
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -102,30 +100,3 @@ def _open(checkpoint: Checkpoint, name: str) -> Any:
         return safe_open(path, framework="pt")
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged or cut short: {error}") from None
-
-
-def stored_tensors(module: nn.Module, keep_vars: bool = False) -> dict[str, Tensor]:
-    """A module's `state_dict`, under the names that a checkpoint has for its tensors."""
-    tensors = module.state_dict(keep_vars=keep_vars)
-    return {name.replace(".wrapped.", "."): tensor for name, tensor in tensors.items()}
-
-
-def load_strictly(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], source: str) -> None:
-    """Copies `found` into `wanted`. A missing, extra or misshapen tensor is an error."""
-    check_tensors(wanted, found, source)
-    with torch.no_grad():
-        for name, tensor in wanted.items():
-            tensor.copy_(found[name])
-
-
-def check_tensors(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], source: str) -> None:
-    faults = [f"{name} is missing" for name in wanted if name not in found]
-    faults += [f"{name} is unexpected" for name in found if name not in wanted]
-    faults += [
-        f"{name} has shape {list(found[name].shape)}, not {list(tensor.shape)}"
-        for name, tensor in wanted.items()
-        if name in found and found[name].shape != tensor.shape
-    ]
-    if faults:
-        more = f"; and {len(faults) - 8} more" if len(faults) > 8 else ""
-        raise ValueError(f"can't load {source}: {'; '.join(faults[:8])}{more}")

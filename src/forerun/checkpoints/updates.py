@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from forerun.checkpoints.target import Target
-from forerun.checkpoints.tensors import check_tensors, stored_tensors
+from forerun.drafters.formats.base import check_tensors
 from forerun.models.fusion import refresh
 from forerun.models.internals import times_written, uncompiled_name
 from forerun.models.vocabulary import HeadRows
@@ -38,7 +38,7 @@ def update_weights(
         ("the target's new weights", target.model, for_target),
         ("the drafter's new weights", _as_module(drafter), for_drafter),
     ]:
-        stored = dict(module.named_buffers()) | stored_tensors(module, keep_vars=True)
+        stored = dict(module.named_buffers()) | module.state_dict(keep_vars=True)
         wanted = {key: tensor for key, tensor in stored.items() if key in found}
         check_tensors(wanted, found, name)
         copies += [(wanted[key], found[key]) for key in found]

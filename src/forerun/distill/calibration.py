@@ -27,7 +27,7 @@ def observe(
     config = DSparkDecodingConfig(adaptive_draft_len=False)
     llm = LLM(target, config, draft_model=drafter, max_seq_len=longest)
     updates: list[RequestUpdate] = []
-    with llm.core.speculator.watch(updates.append):
+    with llm.watch(updates.append):
         llm.generate(prompts, SamplingParams(temperature=0, max_tokens=max_tokens))
     size = drafter.block.num_drafts
     whole = [update for update in updates if len(update.drafts) == size]

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from forerun.checkpoints.distilled import TargetRecord
+from forerun.checkpoints.distilled import describe_target
 from forerun.checkpoints.target import Target
 from forerun.config import SamplingParams
 from forerun.distill.prompts import Question, encode, which_fit, write_prompts
@@ -90,7 +90,7 @@ def generate_data(
     prompts = list(compress(prompts, which_fit(llm, prompts, limit)))
     num_prompts = max(num_prompts, len(prompts))
 
-    identity = TargetRecord.of(target).model_dump_json()
+    identity = describe_target(target).model_dump_json()
     num_shards = -(-num_prompts // SHARD_PROMPTS)
     examples: list[Example] = []
     for shard in range(num_shards):
@@ -123,7 +123,7 @@ def answer(
         SamplingParams(temperature=TEMPERATURES[index % 3], seed=seed, max_tokens=max_tokens)
         for index, seed in enumerate(seeds)
     ]
-    with llm.core.speculator.watch(record, hidden_states=True):
+    with llm.watch(record, hidden_states=True):
         results = llm.generate(prompts, params)
     features, examples = llm.worker.needs(None).feature_layers, []
     for result in results:

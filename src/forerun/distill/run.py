@@ -11,17 +11,9 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from forerun.checkpoints.distilled import (
-    DRAFT_VOCAB,
-    DSparkRecord,
-    MTPRecord,
-    Record,
-    TargetRecord,
-    save_distilled,
-)
+from forerun.checkpoints.distilled import describe_target, save_distilled
 from forerun.checkpoints.drafter import default_config, load_drafter
 from forerun.checkpoints.target import Target
-from forerun.checkpoints.tensors import stored_tensors
 from forerun.config import SamplingParams
 from forerun.distill.batch import Batch
 from forerun.distill.calibration import fit_calibration, observe
@@ -31,9 +23,10 @@ from forerun.distill.prompts import Question
 from forerun.distill.storage import check_replaceable, staged
 from forerun.distill.train import agreement_on, train
 from forerun.drafters import DSparkDrafter
+from forerun.drafters.formats.distilled import DRAFT_VOCAB, DSparkRecord, MTPRecord, Record
 from forerun.engine import LLM
 from forerun.host import FeatureLayer
-from forerun.models.vocabulary import target_vocabulary
+from forerun.models.parts import TransformersParts
 
 HELD_OUT_EVERY = 64
 FINAL_NORMS = ("norm", "final_layer_norm", "final_layernorm")
@@ -162,7 +155,7 @@ def _fit(
         checkpoint=work / f"train-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.pt",
         report=lambda done, total, rate: report("Training", done, total, f"agreement {rate:.1%}"),
     )
-    tensors = stored_tensors(drafter) | {DRAFT_VOCAB: token_ids}
+    tensors = drafter.state_dict() | {DRAFT_VOCAB: token_ids}
     agreement = agreement_on(loss_of, held_out, target.device)
     with staged(out) as folder:
         save_distilled(folder, record, tensors)
@@ -189,7 +182,7 @@ def _describe(
     rarest_token: int,
 ) -> Record:
     shared: dict[str, Any] = {
-        "target": TargetRecord.of(target),
+        "target": describe_target(target),
         "draft_vocab_size": draft_vocab_size,
     }
     if settings.method == "mtp":
@@ -216,7 +209,7 @@ def _describe(
 def _initialise(record: Record, target: Target, seed: int) -> Any:
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        drafter: Any = record.build(target, target_vocabulary(target)).to(target.device)
+        drafter: Any = record.build(TransformersParts(target)).float().requires_grad_()
         for weight in drafter.parameters():
             if weight.ndim > 1:
                 nn.init.normal_(weight, std=0.02)

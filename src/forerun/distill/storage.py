@@ -8,8 +8,9 @@ from tempfile import TemporaryDirectory
 
 from safetensors import SafetensorError
 
-from forerun.checkpoints.distilled import FORMAT_KEY
-from forerun.checkpoints.tensors import WEIGHTS, read_json
+from forerun.checkpoints.files import read_json
+from forerun.checkpoints.tensors import WEIGHTS
+from forerun.drafters.formats.distilled import FORMAT_KEY
 
 
 @contextmanager

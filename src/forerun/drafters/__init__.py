@@ -1,8 +1,19 @@
 """Draft models, built over layers that the host supplies."""
 
 from forerun.drafters.dspark import BlockShape, DSparkDrafter
+from forerun.drafters.formats import LayerSpec, TargetParts, build_drafter
 from forerun.drafters.markov import MarkovHead
 from forerun.drafters.mtp import MTPDrafter, MTPModule
 from forerun.drafters.vocabulary import Vocabulary
 
-__all__ = ["BlockShape", "DSparkDrafter", "MTPDrafter", "MTPModule", "MarkovHead", "Vocabulary"]
+__all__ = [
+    "BlockShape",
+    "DSparkDrafter",
+    "LayerSpec",
+    "MTPDrafter",
+    "MTPModule",
+    "MarkovHead",
+    "TargetParts",
+    "Vocabulary",
+    "build_drafter",
+]

@@ -51,15 +51,16 @@ class ContextShortcut(nn.Module):
     Published checkpoints learn both through attention, which takes far more training.
     """
 
-    def __init__(self, block_size: int, hidden_size: int) -> None:
+    def __init__(self, block_size: int, hidden_size: int, eps: float | None = None) -> None:
         super().__init__()
+        self._eps = eps
         self.rows = nn.Parameter(torch.zeros(block_size, hidden_size))
         self.token_proj = nn.Linear(hidden_size, hidden_size, bias=False)
         self.context_proj = nn.Linear(hidden_size, hidden_size, bias=False)
 
     def forward(self, embedded: Tensor, context: Tensor) -> Tensor:
         """Maps `embedded` [B, block size, hidden size], given `context` [B, hidden size]."""
-        tokens = self.token_proj(F.rms_norm(embedded, embedded.shape[-1:]))
+        tokens = self.token_proj(F.rms_norm(embedded, embedded.shape[-1:], eps=self._eps))
         return tokens + self.context_proj(context)[:, None] + self.rows
 
 

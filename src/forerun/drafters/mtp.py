@@ -1,6 +1,6 @@
 """Multi-token prediction: a row pairs a hidden state with the next token, and predicts one more."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,19 @@ from torch import Tensor, nn
 
 from forerun.drafters.vocabulary import Vocabulary
 from forerun.host import DecoderLayer
+
+
+class LayerStack(nn.ModuleList):
+    """A `DecoderLayer` made of several, of which one attends."""
+
+    @classmethod
+    def of(cls, layers: Collection[Any]) -> DecoderLayer:
+        return cls(layers) if len(layers) > 1 else next(iter(layers))
+
+    def forward(self, hidden: Tensor, positions: Tensor, attn_metadata: Any, cache: int) -> Tensor:
+        for layer in self:
+            hidden = layer(hidden, positions, attn_metadata, cache)
+        return hidden
 
 
 class MTPModule(nn.Module):

@@ -43,3 +43,8 @@ def uncompiled_name(name: str) -> str:
 def generation_defaults() -> dict[str, Any]:
     """What `generate` fills in for the options that nobody set."""
     return GenerationConfig._get_default_generation_params()
+
+
+def float32_modules(model: Any) -> tuple[str, ...]:
+    """Parts of the names of the tensors that transformers keeps in float32 in any dtype."""
+    return tuple(model._keep_in_fp32_modules_strict or ())

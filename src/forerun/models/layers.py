@@ -1,5 +1,6 @@
 """transformers' decoder layers, wrapped for drafters."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from functools import partial
@@ -7,24 +8,29 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers import Qwen3Config
+from transformers.modeling_utils import local_torch_dtype
 from transformers.models.qwen3.modeling_qwen3 import (
     Qwen3DecoderLayer,
     Qwen3RotaryEmbedding,
     apply_rotary_pos_emb,
 )
 
+from forerun.drafters import LayerSpec
 from forerun.models.attention import IMPLEMENTATION, Attention, CacheKey
 from forerun.models.causal_lm import CausalLM
+from forerun.models.internals import float32_modules
 
 
 class WrappedLayer(nn.Module):
-    """A `DecoderLayer`. The `wrapped` step in its tensors' names isn't stored."""
+    """A `DecoderLayer`. Its `state_dict` is that of the layer within."""
 
     def __init__(self, layer: nn.Module, rotary: Callable[[Tensor, Tensor], Any] | None) -> None:
         super().__init__()
         self.wrapped: Any = layer
         # A partial isn't a submodule, so its frequencies stay float32 when the layer is cast.
         self._rotary: Any = rotary and partial(rotary)
+        self.register_state_dict_post_hook(_without_wrapper)
+        self.register_load_state_dict_pre_hook(_with_wrapper)
 
     def forward(
         self, hidden: Tensor, positions: Tensor, attn_metadata: Attention, cache: int
@@ -47,15 +53,17 @@ class WrappedLayer(nn.Module):
             attn_metadata.store(CacheKey(True, cache), keys, values)
 
 
-class WrappedLayers(nn.ModuleList):
-    """A `DecoderLayer` made of several layers, of which one attends."""
+def _without_wrapper(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    _rename(state, prefix + "wrapped.", prefix)
 
-    def forward(
-        self, hidden: Tensor, positions: Tensor, attn_metadata: Attention, cache: int
-    ) -> Tensor:
-        for layer in self:
-            hidden = layer(hidden, positions, attn_metadata, cache)
-        return hidden
+
+def _with_wrapper(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    _rename(state, prefix, prefix + "wrapped.")
+
+
+def _rename(state: dict[str, Tensor], old: str, new: str) -> None:
+    for name in [name for name in state if name.startswith(old)]:
+        state[new + name.removeprefix(old)] = state.pop(name)
 
 
 class WrappedBlockLayer(WrappedLayer):
@@ -73,44 +81,44 @@ class WrappedBlockLayer(WrappedLayer):
         attn_metadata.store(CacheKey(True, cache), keys[0], values[0])
 
 
-def new_target_layer(target: CausalLM) -> WrappedLayer:
-    """A fresh layer of the target's own class, with full attention if the target has any."""
-    layer_types = getattr(target.config, "layer_types", None) or []
-    index = layer_types.index("full_attention") if "full_attention" in layer_types else 0
-    if not hasattr(target.decoder, "rotary_emb"):
-        raise ValueError(f"{type(target.model).__name__} has no rotary embedding, which MTP needs")
-    layer = wrap_layer(target, target.config, index)
-    # Distillation trains no attention sinks.
-    for module in layer.modules():
-        if hasattr(module, "sinks"):
-            module.register_parameter("sinks", None)
-    return layer
+def make_layer(target: CausalLM, spec: LayerSpec) -> WrappedLayer:
+    """A fresh layer, in the target's dtype and on its device."""
+    with local_torch_dtype(target.dtype), target.device:
+        return _block_layer(spec) if spec.model_type else _target_layer(target, spec)
 
 
-def wrap_layer(target: CausalLM, config: Any, index: int) -> WrappedLayer:
-    """A fresh layer of the target's own class, as `config` describes layer `index`."""
+def _block_layer(spec: LayerSpec) -> WrappedBlockLayer:
+    config = Qwen3Config(**copy.deepcopy(dict(spec.options)), attn_implementation=IMPLEMENTATION)
+    layer = Qwen3DecoderLayer(config, spec.index)
+    layer.self_attn.is_causal, layer.self_attn.sliding_window = spec.causal, spec.window
+    return WrappedBlockLayer(layer, Qwen3RotaryEmbedding(config))
+
+
+def _target_layer(target: CausalLM, spec: LayerSpec) -> WrappedLayer:
+    config, options = copy.copy(target.config), dict(spec.options)
+    has_sinks = options.pop("attention_sinks", True)
+    for name, value in options.items():
+        setattr(config, name, value)
     rotary = getattr(target.decoder, "rotary_emb", None)
     if hasattr(rotary, "mrope_section"):
         rotary = partial(_along_every_axis, rotary)
     elif rotary is not None and "layer_type" in inspect.signature(rotary.forward).parameters:
-        rotary = partial(rotary, layer_type=config.layer_types[index])
+        rotary = partial(rotary, layer_type=config.layer_types[spec.index])
+    elif rotary is None and not options:
+        raise ValueError(f"{type(target.model).__name__} has no rotary embedding, which MTP needs")
     layers = target.decoder.layers
-    return WrappedLayer(type(layers[min(index, len(layers) - 1)])(config, index), rotary)
+    layer = type(layers[min(spec.index, len(layers) - 1)])(config, spec.index)
+    for module in layer.modules():
+        if hasattr(module, "sinks") and not has_sinks:
+            module.register_parameter("sinks", None)
+    # As in the target: rounding a router's scores would change the choice of experts.
+    precise = float32_modules(target.model)
+    for name, tensor in layer.state_dict(keep_vars=True).items():
+        if any(part in name for part in precise) and tensor.dtype.itemsize < 4:
+            tensor.data = tensor.data.float()
+    return WrappedLayer(layer, rotary)
 
 
 def _along_every_axis(rotary: Any, hidden: Tensor, positions: Tensor) -> Any:
     """A multimodal rotary embedding takes a time, a height and a width, which text has equal."""
     return rotary(hidden, positions.expand(3, -1, -1))
-
-
-def new_block_layers(
-    config: Qwen3Config, target: CausalLM, causal_when_sliding: bool = False
-) -> list[WrappedBlockLayer]:
-    """Fresh Qwen3 layers in which each row of a block sees all the others."""
-    config._attn_implementation = IMPLEMENTATION
-    rotary = Qwen3RotaryEmbedding(config).to(target.device)
-    layers = [Qwen3DecoderLayer(config, index) for index in range(config.num_hidden_layers)]
-    for layer in layers:
-        attention = layer.self_attn
-        attention.is_causal = causal_when_sliding and attention.sliding_window is not None
-    return [WrappedBlockLayer(layer, rotary) for layer in layers]

@@ -1,12 +1,9 @@
-"""A drafter's embedding and head, borrowed from the target."""
+"""A drafter's head, borrowed from the target."""
 
 from typing import Any
 
 from torch import Tensor, nn
 
-from forerun.drafters import Vocabulary
-from forerun.kernels.verify import DraftVocab
-from forerun.models.causal_lm import CausalLM
 from forerun.models.packing import linear_of
 
 
@@ -26,15 +23,3 @@ class HeadRows(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.linear(hidden)
-
-
-def target_vocabulary(target: CausalLM, token_ids: Tensor | None = None) -> Vocabulary:
-    """The target's own embedding and head, or the head's rows for some ascending `token_ids`."""
-    embed, head = target.model.get_input_embeddings(), target.head
-    if token_ids is None:
-        return Vocabulary(embed, head)
-    subset = DraftVocab(token_ids.to(target.device), target.vocab_size)
-    ids = subset.target_ids
-    if len(ids) < target.vocab_size:
-        head = HeadRows(head, ids)
-    return Vocabulary(embed, head, subset)

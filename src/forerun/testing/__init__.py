@@ -5,6 +5,7 @@ from forerun.testing.checks import (
     Run,
     Subject,
     check_distribution,
+    check_drafts,
     check_failures,
     check_no_read_back,
     check_same_tokens,
@@ -12,15 +13,18 @@ from forerun.testing.checks import (
     check_undeclared_fields,
 )
 from forerun.testing.probes import FailingAllocation, no_read_back
+from forerun.testing.reference import Reference
 from forerun.testing.toy_host import ToyHost, check_graph_replay, check_worker
 
 __all__ = [
     "CHECKS",
     "FailingAllocation",
+    "Reference",
     "Run",
     "Subject",
     "ToyHost",
     "check_distribution",
+    "check_drafts",
     "check_failures",
     "check_graph_replay",
     "check_no_read_back",

@@ -3,13 +3,13 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from forerun.config import SamplingParams
 from forerun.host import Phase, SpecMetadata, WorkerNeeds, WorkerOutput
@@ -30,11 +30,16 @@ SIGNIFICANCE = 1e-5
 
 @dataclass(frozen=True)
 class Subject:
-    """A worker in a host. The host's model should be tiny, and precise enough to flip no tie."""
+    """A worker in a host. The host's model should be tiny, and precise enough to flip no tie.
+
+    Attributes:
+        reference: Another host that runs the same target and drafter, such as a `Reference`.
+    """
 
     worker: SpecWorkerBase
     run: Run
     vocab_size: int
+    reference: Run | None = None
 
     def requests(self) -> tuple[list[list[int]], list[SamplingParams]]:
         generator = torch.Generator().manual_seed(0)
@@ -59,7 +64,7 @@ class Subject:
         prompts, params = self.requests()
         if only is not None:
             prompts, params = [prompts[only]], [params[only]]
-        spy = _Spy(self.worker, around or (lambda call, metadata, step: call()))
+        spy = _Spy(self.worker, around)
         self.run(spy, prompts, params)
         return spy.trace
 
@@ -67,9 +72,9 @@ class Subject:
 class _Spy(SpecWorkerBase):
     """Runs a worker's steps through `around`, and notes what came of them."""
 
-    def __init__(self, worker: SpecWorkerBase, around: Around) -> None:
+    def __init__(self, worker: SpecWorkerBase, around: Around | None = None) -> None:
         super().__init__(worker.config)
-        self.worker, self._around = worker, around
+        self.worker, self._around = worker, around or (lambda call, metadata, step: call())
         self.trace: dict[Any, Any] = {}
         self._prompts: dict[int, tuple[int, ...]] = {}
 
@@ -188,6 +193,33 @@ def check_no_read_back(subject: Subject) -> None:
     subject.trace(around)
 
 
+def check_drafts(subject: Subject) -> None:
+    """The drafter is alive, and drafts what it does in the reference host, if there is one.
+
+    No other check notices a broken drafter, which only has fewer drafts accepted.
+    """
+    states: list[Tensor] = []
+
+    def keep(drafter: nn.Module, inputs: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and output.is_floating_point():
+            states.append(output.flatten(0, -2)[0].clone())
+
+    with ExitStack() as hooks:
+
+        class Watching(_Spy):
+            def needs(self, draft_model: Any) -> WorkerNeeds:
+                if isinstance(draft_model, nn.Module):
+                    hooks.enter_context(draft_model.register_forward_hook(keep))
+                return super().needs(draft_model)
+
+        subject.run(spy := Watching(subject.worker), *subject.requests())
+    is_alive = not states or any((each - states[0]).abs().max() > 0 for each in states)
+    _require(is_alive, "the drafter is dead: its output is NaN, or the same whatever its input")
+    if subject.reference is not None:
+        expected = replace(subject, run=subject.reference).trace()
+        _compare_traces(spy.trace, expected, "against the reference, this host changes")
+
+
 CHECKS: Sequence[Callable[[Subject], None]] = (
     check_undeclared_fields,
     check_no_read_back,
@@ -195,6 +227,7 @@ CHECKS: Sequence[Callable[[Subject], None]] = (
     check_slot_isolation,
     check_failures,
     check_distribution,
+    check_drafts,
 )
 
 

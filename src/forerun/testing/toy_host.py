@@ -14,7 +14,7 @@ from forerun.host.graphs import StepGraphs, capture_on_cuda
 from forerun.speculator import Speculator
 from forerun.testing.checks import CHECKS, Subject
 from forerun.testing.probes import capture_on_cpu
-from forerun.testing.toy_model import DEPTH, VOCAB_SIZE, WIDTH, ToyAttention, ToyModel
+from forerun.testing.toy_model import ToyAttention, ToyModel
 from forerun.workers import SpecWorkerBase
 
 CHUNK = 8
@@ -27,8 +27,8 @@ class ToyHost:
         model: It makes draft models too: `mtp_drafter()` and `dspark_drafter()`.
     """
 
-    def __init__(self, device: torch.device | str = "cpu") -> None:
-        self.model = ToyModel(device)
+    def __init__(self, device: torch.device | str = "cpu", model: Any = None) -> None:
+        self.model = model or ToyModel(device)
 
     def subject(self, worker: SpecWorkerBase, draft_model: Any = None) -> Subject:
         def run(
@@ -36,7 +36,7 @@ class ToyHost:
         ) -> list[list[int]]:
             return self.run(worker, draft_model, prompts, params)[0]
 
-        return Subject(worker, run, VOCAB_SIZE)
+        return Subject(worker, run, self.model.vocab_size)
 
     @torch.no_grad()
     def run(
@@ -52,9 +52,16 @@ class ToyHost:
         batch = max(3, len(prompts) // 4)
         longest = max(map(len, prompts)) + max(one.max_tokens or 0 for one in params)
         max_seq_len = longest + needs.max_drafts + 1
-        speculator = Speculator(worker, draft_model, batch, max_seq_len, VOCAB_SIZE, device)
+        speculator = Speculator(
+            worker, draft_model, batch, max_seq_len, self.model.vocab_size, device
+        )
         cells = max_seq_len + needs.max_drafts + needs.lookahead_cells + 1
-        size = (DEPTH + needs.draft_caches, batch + 1, cells, 2 * WIDTH)
+        size = (
+            len(self.model.layers) + needs.draft_caches,
+            batch + 1,
+            cells,
+            self.model.cache_width,
+        )
         caches = torch.full(size, torch.nan, dtype=torch.float64, device=device)
         forward = partial(self._forward, speculator, caches)
         capture = capture_on_cuda() if caches.is_cuda else capture_on_cpu
@@ -86,7 +93,7 @@ class ToyHost:
         self, speculator: Speculator, caches: Tensor, shape: StepShape, work: Tensor
     ) -> WorkerOutput:
         step = speculator.lay_out(shape, work)
-        attention = ToyAttention(caches, step.layout)
+        attention = ToyAttention(caches, step.layout, len(self.model.layers))
         states = self.model(step.input_ids, step.position_ids, attention)
         hidden = torch.cat([states[layer] for layer in speculator.needs.feature_layers], dim=1)
         logits = self.model.vocabulary.head(states["final"][step.logit_rows])

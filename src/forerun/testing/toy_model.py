@@ -31,26 +31,30 @@ class ToyAttention:
 
     spec_dec_fields = ("layout",)
 
-    def __init__(self, caches: Tensor, layout: RowLayout) -> None:
-        self.caches, self.layout = caches, layout
+    def __init__(self, caches: Tensor, layout: RowLayout, depth: int = DEPTH) -> None:
+        self.caches, self.layout, self.depth = caches, layout, depth
 
     def store(self, cache: int, rows: Tensor) -> None:
         layout = self.layout
         cells = layout.cells.where(layout.is_real, -1)
-        self.caches[cache, layout.slots[layout.requests], cells] = rows
+        self.caches[cache, layout.slots[layout.requests], cells, : rows.shape[1]] = rows
 
-    def attend(self, cache: int, queries: Tensor, causal: bool) -> Tensor:
-        layout = self.layout
-        keys, values = self.caches[cache, layout.slots[layout.requests]].chunk(2, dim=2)
+    def attend(
+        self, cache: int, queries: Tensor, causal: bool, window: int | None = None
+    ) -> Tensor:
+        """`queries` and the result are [T, width], or [T, heads, head size]. It doesn't scale."""
+        layout, heads = self.layout, queries.view(len(queries), 1, -1, queries.shape[-1])
+        cells = self.caches[cache, layout.slots[layout.requests], :, : 2 * queries[0].numel()]
         rows = torch.arange(len(queries), device=queries.device)
-        visible = layout.visible(rows, keys.shape[1], causal=causal)
-        weights = (keys @ queries[..., None])[..., 0].masked_fill(~visible, -torch.inf).softmax(1)
-        return (weights[..., None] * values.where(visible[..., None], 0)).sum(1)
+        visible = layout.visible(rows, cells.shape[1], window, causal)[..., None, None]
+        keys, values = cells.unflatten(2, (-1, heads.shape[3])).where(visible, 0).chunk(2, dim=2)
+        weights = (keys * heads).sum(3, keepdim=True).masked_fill(~visible, -torch.inf).softmax(1)
+        return (weights * values).sum(1).view(queries.shape)
 
     def commit_path(self, layout: RowLayout, path: Tensor) -> None:
         slots, starts = layout.slots[:, None], layout.starts[:, None]
         targets = (starts + torch.arange(path.shape[1], device=path.device)).where(path >= 0, -1)
-        self.caches[:DEPTH, slots, targets] = self.caches[:DEPTH, slots, starts + path]
+        self.caches[: self.depth, slots, targets] = self.caches[: self.depth, slots, starts + path]
 
 
 class ToyLayer(nn.Module):
@@ -74,6 +78,8 @@ class ToyLayer(nn.Module):
 
 
 class ToyModel(nn.Module):
+    vocab_size, cache_width = VOCAB_SIZE, 2 * WIDTH
+
     def __init__(self, device: torch.device | str) -> None:
         super().__init__()
         self.device = torch.device(device)
