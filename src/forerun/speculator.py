@@ -97,11 +97,17 @@ class Speculator:
         """Lowers the limit on a request's length, for a host whose cache turns out smaller."""
         self.table.max_seq_len = min(max_seq_len, self.max_seq_len)
 
-    def adapt(self, measure: Callable[[], StepCost]) -> None:
-        """Turns `adaptive_draft_len` on, if the config asks. Only then is `measure` called."""
+    def adapt(self, measure: Callable[[], StepCost], for_graphs: bool = False) -> None:
+        """Turns `adaptive_draft_len` on, if the config asks. Only then is `measure` called.
+
+        Args:
+            for_graphs: As in `DraftScheduler`.
+        """
         config = self.worker.config
         if DraftScheduler.is_adaptive(config, self.needs):
-            self.draft_scheduler = DraftScheduler(config, self.needs, measure(), self.table.ranks)
+            self.draft_scheduler = DraftScheduler(
+                config, self.needs, measure(), self.table.ranks, for_graphs
+            )
 
     def free_slot(self) -> int | None:
         """The slot that the next request gets, if there is room for one."""
@@ -192,7 +198,8 @@ class Speculator:
 
     def shape(self, work: Sequence[Work], draft_len: int, budget: int | None = None) -> StepShape:
         """A step of no request's, for a dummy run. It uses the slots that `work` names."""
-        return shape_step(self.table, work, draft_len=draft_len, draft_budget=budget, defer=True)
+        defer = self.needs.max_depth > 0
+        return shape_step(self.table, work, draft_len=draft_len, draft_budget=budget, defer=defer)
 
     def lay_out(self, shape: StepShape, work: Tensor) -> SpecMetadata:
         """The second half of `prepare`, given `shape.work` on the device. A graph can hold it."""

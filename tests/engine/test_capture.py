@@ -43,7 +43,7 @@ def test_graphs_are_the_default_and_the_check_leaves_no_trace(worker, graph_devi
         warnings.filterwarnings("error", ".*CUDA graphs")
         graphed = small(worker, graph_device)
     eager = small(worker, graph_device, cuda_graphs=False)
-    assert (len(graphed.core.runner.graphs), eager.core.runner.graphs) == (1, None)
+    assert (len(graphed.core.runner.graphs), eager.core.runner.graphs) == (2 * 3, None)
     ours, theirs = (llm.generate(PROMPTS, PARAMS) for llm in (graphed, eager))
     assert token_ids(ours) == token_ids(theirs)
     assert [one.stats for one in ours] == [one.stats for one in theirs]
@@ -60,9 +60,49 @@ def test_a_model_that_reads_back_runs_eagerly_with_one_warning(graph_device):
 
 def test_asking_for_graphs_raises_with_the_place_that_waits(graph_device):
     with pytest.raises(ValueError, match=r"can't be captured.*_forward_impl.*test_capture\.py"):
-        LLM(tiny_model(), ReadsLargeBatches(), device=graph_device, cuda_graphs=True)
+        LLM(
+            tiny_model(dtype=torch.float32),
+            ReadsLargeBatches(),
+            device=graph_device,
+            cuda_graphs=True,
+        )
     if graph_device.type == "cuda":
         assert torch.cuda.get_sync_debug_mode() == 0
+
+
+@pytest.mark.parametrize("worker", [None, "tree"])
+def test_small_steps_keep_their_graphs_if_only_large_ones_wait(worker, graph_device):
+    model, passes = tiny_model(dtype=torch.float32), []
+    most_rows = 9 if worker else 1
+
+    def wait_if_large(module, inputs):
+        if inputs[0].numel() > most_rows:
+            inputs[0].tolist()
+
+    model.get_input_embeddings().register_forward_pre_hook(wait_if_large)
+    with pytest.warns(UserWarning, match="larger decode steps can't be captured.*wait_if_large"):
+        llm = small(worker, graph_device, model)
+    params = [PARAMS, PARAMS.model_copy(update={"max_tokens": 24})]
+    expected = small(worker, graph_device, model, cuda_graphs=False).generate(PROMPTS, params)
+    llm.worker.register_forward_pre_hook(lambda worker, inputs: passes.append(len(inputs[0])))
+    assert token_ids(llm.generate(PROMPTS, params)) == token_ids(expected)
+    # Both requests together ran eagerly, and the one that was left ran no Python.
+    assert len(passes) > 1
+    assert min(passes) > most_rows
+
+
+def test_usual_requests_capture_nothing_and_graphs_keep_no_large_output(graph_device, no_grad):
+    llm = small("dspark", graph_device, config={"use_rejection_sampling": True})
+    runner, speculator = llm.core.runner, llm.core.speculator
+    captured, depth = len(runner.graphs), speculator.needs.max_depth
+    work = [Work(slot, Phase.DECODE, 0, 1 + depth) for slot in range(2)]
+    one, two = (runner.execute(speculator.shape(work[:batch], depth)) for batch in (1, 2))
+    assert speculator.table.draft_logits is not None
+    assert (one.next_drafts.logits, two.next_drafts.logits) == (None, None)
+    assert one.hidden_states.data_ptr() == two.hidden_states.data_ptr()
+    for temperature in (0, 0.7):
+        llm.generate(PROMPTS, SamplingParams(temperature=temperature, max_tokens=8))
+    assert len(runner.graphs) == captured
 
 
 def test_a_failure_that_has_nothing_to_do_with_graphs_is_raised(graph_device):
@@ -71,7 +111,7 @@ def test_a_failure_that_has_nothing_to_do_with_graphs_is_raised(graph_device):
             raise RuntimeError("a bug")
 
     with pytest.raises(RuntimeError, match="a bug"):
-        LLM(tiny_model(), Broken(), device=graph_device)
+        LLM(tiny_model(dtype=torch.float32), Broken(), device=graph_device)
 
 
 def test_a_cpu_has_no_graphs():

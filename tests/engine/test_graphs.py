@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from forerun import SamplingParams
-from forerun.host import DraftPlan, Phase, Work
+from forerun.host import DraftPlan, DraftScheduler, Phase, Work
+from forerun.host.graphs import StepGraphs
+from forerun.kernels import backend
 from forerun.testing.probes import capture_on_cpu
 from tests.models import CONFIGS, random_prompts, scheduled_work, tiny_llm, tiny_model, token_ids
 
@@ -65,3 +67,22 @@ def test_padding_leaves_an_unscheduled_request_untouched(native_device):
     assert state() == before
     with pytest.raises(ValueError, match="padding"):
         llm.core.speculator.shape([Work(0, Phase.PADDING, 0, 1)], 3, None)
+
+
+def test_a_gpus_buckets_ignore_the_context_and_a_binding_budget_fills_one(monkeypatch):
+    llm = tiny_llm("tree", max_batch_size=32, max_seq_len=96)
+    speculator, needs = llm.core.speculator, llm.core.speculator.needs
+    config = llm.worker.config.model_copy(update={"adaptive_draft_len": True})
+    speculator.draft_scheduler = scheduler = DraftScheduler(
+        config, needs, lambda batch, drafts, depth: max(batch + drafts, 90), for_graphs=True
+    )
+    llm.generate(random_prompts([4] * 20), SamplingParams(max_tokens=4, seed=0))
+    monkeypatch.setattr(backend, "uses_triton", lambda tensor: True)
+    monkeypatch.setattr("forerun.host.graphs.MIN_CONTEXT", 1)
+    graphs, buckets = StepGraphs(speculator.table, None, None), set()
+    scheduler.plan(32)
+    for batch in range(25, 33):
+        work = [Work(slot, Phase.DECODE, batch * 2, 1 + needs.max_drafts) for slot in range(batch)]
+        buckets.add(graphs.bucket(speculator.shape(work, *scheduler.plan(batch))))
+    assert {len(bucket.work) + bucket.num_drafts for bucket in buckets} <= {64, 96, 128}
+    assert len({bucket.work for bucket in buckets}) == 1

@@ -1,16 +1,23 @@
-"""Finding out, once, whether an engine's decode steps can be captured as graphs."""
+"""Finding out which of an engine's decode steps can be graphs, and capturing the usual ones."""
 
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import product, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from forerun.engine.runner import Runner
-from forerun.host.graphs import Capture, capture_on_cuda
+from forerun.host import Phase, StepShape, Work
+from forerun.host.graphs import Capture, capture_on_cuda, round_sizes
+from forerun.host.step import MAX_BACKLOG
+
+# Start-up captures for no longer. What is left is captured when it comes up.
+CAPTURE_SECONDS = 5.0
 
 # Frames that only report a wait, and so don't say whose code waited.
 _REPORTERS = (Path(torch.__file__).parent, Path(__file__).parents[1] / "testing")
@@ -38,31 +45,91 @@ def set_up_graphs(runner: Runner, wanted: bool | None) -> None:
         return
     if (obstacle := _try_graphs(runner, support)) is None:
         return
-    runner.graphs = None
-    problem = f"decode steps can't be captured as CUDA graphs: {obstacle}"
+    steps = "decode steps" if runner.graphs is None else "the larger decode steps"
+    problem = f"{steps} can't be captured as CUDA graphs: {obstacle}"
     if wanted:
         raise ValueError(problem)
-    warnings.warn(
-        f"{problem}. They run eagerly; cuda_graphs=False hides this warning.", stacklevel=4
-    )
+    advice = "; cuda_graphs=False hides this warning" if runner.graphs is None else ""
+    warnings.warn(f"{problem}. They run eagerly{advice}.", stacklevel=4)
 
 
 @torch.no_grad()
 def _try_graphs(runner: Runner, support: GraphSupport) -> str | None:
-    """Turns graphs on, or says what is in the way."""
+    """Turns graphs on for the steps that can have them, and says what keeps the others from it."""
     if runner.target.ranks is not None:
         return "the check for waiting doesn't see the collectives of tensor_parallel"
-    shapes = runner.dummy_shapes()
-    # A first run may wait, to compile and to make buffers. If it fails, graphs aren't the cause.
-    for shape in shapes:
-        runner.execute(shape)
+    runner.use_graphs(support.capture)
+    graphs, speculator = runner.graphs, runner.speculator
+    assert graphs is not None
+    slots, depth = speculator.max_batch_size, speculator.needs.max_depth
+
+    def obstacle_to(shape: StepShape) -> str | None:
+        # A failed capture can leave CUDA in a bad state, so an eager run under a guard decides.
+        bucket = graphs.bucket(shape)
+        work = graphs.padded_work(shape, len(bucket.work))
+        # A first run may wait, to compile and to make buffers. Its failure isn't the graphs'.
+        runner.forward(bucket, work)
+        return _obstacle_in(lambda: runner.forward(bucket, work), support.no_waiting())
+
+    # A model may choose its kernels by the number of rows, so small steps are tried too.
+    smallest = [_dummy(runner, 1, 0, 0), _dummy(runner, 1, depth, 1)]
+    obstacle = next(filter(None, map(obstacle_to, smallest)), None)
+    if obstacle is None:
+        partial = obstacle_to(_dummy(runner, slots, depth, None, MAX_BACKLOG))
+        if partial is not None:
+            graphs.limits = [
+                graphs.bucket(shape)
+                for ladder in _ladders(runner)
+                for shape in takewhile(lambda shape: obstacle_to(shape) is None, ladder)
+            ]
+        obstacle = _obstacle_in(lambda: _capture_usual(runner), nullcontext())
+        if obstacle is None:
+            return partial
+    runner.graphs = None
+    return obstacle
+
+
+def _dummy(
+    runner: Runner, batch: int, depth: int, budget: int | None, backlog: int = 0
+) -> StepShape:
+    """A decode step whose requests offer all the drafts that this depth gives."""
+    speculator, needs = runner.speculator, runner.speculator.needs
+    rows = 1 + (needs.max_drafts if needs.branches and depth else depth)
+    slots = range(min(batch, speculator.max_batch_size))
+    return speculator.shape(
+        [Work(slot, Phase.DECODE, 0, rows, backlog) for slot in slots], depth, budget
+    )
+
+
+def _ladders(runner: Runner) -> Iterator[list[StepShape]]:
+    """Runs of ever larger steps. Once a step waits, those after it in its run are taken to."""
+    needs, batches = runner.speculator.needs, round_sizes(runner.speculator.max_batch_size)
+    yield [_dummy(runner, batch, 0, 0) for batch in batches]
+    for batch, backlog in product(batches, (0, MAX_BACKLOG)) if needs.max_depth else ():
+        budgets = [
+            rows - batch for rows in round_sizes(batch * (1 + needs.max_drafts)) if rows > batch
+        ]
+        yield [_dummy(runner, batch, needs.max_depth, budget, backlog) for budget in budgets]
+
+
+def _capture_usual(runner: Runner) -> None:
+    """Each batch size at its configured depth, with each usual kind of sampling.
+
+    The largest go first, so that the others fit in the memory that those leave in the pool.
+    """
+    speculator, deadline = runner.speculator, time.monotonic() + CAPTURE_SECONDS
+    for batch in reversed(round_sizes(speculator.max_batch_size)):
+        plan = speculator.draft_scheduler.plan(min(batch, speculator.max_batch_size))
+        for _ in speculator.table.sampling.usual_signatures():
+            runner.warm_up(_dummy(runner, batch, *plan))
+        if time.monotonic() > deadline:
+            break
+
+
+def _obstacle_in(call: Callable[[], object], guard: AbstractContextManager[None]) -> str | None:
     try:
-        # A failed capture can leave CUDA in a bad state, so the guard goes first.
-        with support.no_waiting():
-            for shape in shapes:
-                runner.execute(shape)
-        runner.use_graphs(support.capture)
-        runner.warm_up(shapes[0])
+        with guard:
+            call()
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, AssertionError) as error:

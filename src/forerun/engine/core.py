@@ -88,7 +88,7 @@ class EngineCore:
             prefix_caching and not target.is_recurrent,
         )
         self._pipeline = Pipeline(self.scheduler, self.runner)
-        speculator.adapt(lambda: MeasuredStepCost(self.runner))
+        speculator.adapt(lambda: MeasuredStepCost(self.runner), self.runner.graphs is not None)
         self.max_seq_len = speculator.max_seq_len
 
     @property

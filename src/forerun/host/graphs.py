@@ -1,8 +1,10 @@
 """Replaying whole decode steps as graphs: one for each bucket of shapes."""
 
 import gc
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from operator import le
 from typing import NamedTuple
 
 import torch
@@ -20,6 +22,8 @@ Capture = Callable[[Callable[[], WorkerOutput]], tuple[WorkerOutput, Callable[[]
 """Records a call without running it. Returns its output, and a replay that fills that output."""
 
 MIN_CONTEXT = 256
+# A GPU's products take this many rows in the time of one, so fewer get no bucket of their own.
+FREE_ROWS = 16
 MAX_GRAPHS = 256
 _START_COLUMN = Work._fields.index("start")
 
@@ -66,11 +70,17 @@ class _Graph(NamedTuple):
 
 class StepGraphs:
     """Pads each decode step to a bucket. A bucket runs eagerly once, which compiles its kernels
-    and makes the worker's buffers; it is captured when it next comes up."""
+    and makes the worker's buffers; it is captured when it next comes up.
+
+    Attributes:
+        limits: If set, a step whose bucket is larger than each of these always runs eagerly.
+    """
 
     def __init__(self, requests: RequestTable, forward: Forward, capture: Capture) -> None:
         self._requests, self._forward, self._capture = requests, forward, capture
         self._graphs: dict[Hashable, _Graph | None] = {}
+        self._hidden_states: Tensor | None = None
+        self.limits: Sequence[StepShape] | None = None
 
     def __len__(self) -> int:
         return sum(graph is not None for graph in self._graphs.values())
@@ -80,7 +90,9 @@ class StepGraphs:
         return all(work.phase == Phase.DECODE for work in shape.work)
 
     def is_captured(self, shape: StepShape) -> bool:
-        return self._graphs.get(self._key(self._bucket(shape))) is not None
+        """Whether `run` has nothing left to capture for this shape."""
+        bucket = self.bucket(shape)
+        return self._is_too_large(bucket) or self._graphs.get(self._key(bucket)) is not None
 
     def run(self, shape: StepShape, starts: Tensor | None = None) -> WorkerOutput:
         """Runs a step. The output has further rows for padding, and lasts until the next step.
@@ -90,15 +102,16 @@ class StepGraphs:
         Args:
             starts: [B], each request's real `Work.start`, if `shape` has only bounds on them.
         """
-        requests, bucket = self._requests, self._bucket(shape)
-        padding = Work(requests.padding_slot, Phase.PADDING, 0, 1)
-        padded = shape.work + (padding,) * (len(bucket.work) - len(shape.work))
-        work = upload(padded, requests.device)
+        bucket = self.bucket(shape)
+        is_too_large = self._is_too_large(bucket)
+        work = self.padded_work(shape, len(shape.work if is_too_large else bucket.work))
         if starts is not None:
             work[: len(starts), _START_COLUMN] = starts
+        if is_too_large:
+            return self._forward(shape, work)
         key = self._key(bucket)
         if key not in self._graphs:
-            output = self._forward(bucket, work)
+            output = self._step(bucket, work)
             if len(self._graphs) == MAX_GRAPHS:
                 del self._graphs[next(iter(self._graphs))]
             self._graphs[key] = None
@@ -109,13 +122,42 @@ class StepGraphs:
             # Later steps write to it, whichever mode they run in.
             with torch.inference_mode(False):
                 static = work.clone()
-            graph = _Graph(static, *self._capture(lambda: self._forward(bucket, static)))
+            graph = _Graph(static, *self._capture(lambda: self._step(bucket, static)))
         # Dicts keep their order, so the least recently used graph is the first.
         del self._graphs[key]
         self._graphs[key] = graph
         graph.work.copy_(work)
         graph.replay()
         return graph.output
+
+    def padded_work(self, shape: StepShape, batch: int) -> Tensor:
+        """[batch, 5], a step's `Work` on the device, and then padding."""
+        padding = Work(self._requests.padding_slot, Phase.PADDING, 0, 1)
+        return upload(shape.work + (padding,) * (batch - len(shape.work)), self._requests.device)
+
+    def _step(self, bucket: StepShape, work: Tensor) -> WorkerOutput:
+        """A step with no large output of its own, which each graph would keep for good.
+
+        The drafts' logits wait in the `RequestTable` anyway, and hidden states share one buffer.
+        """
+        output, requests = self._forward(bucket, work), self._requests
+        if (hidden := output.hidden_states) is not None:
+            if self._hidden_states is None:
+                most_rows = round_up(requests.padding_slot) * (1 + requests.needs.max_drafts)
+                with torch.inference_mode(False):
+                    self._hidden_states = hidden.new_empty(most_rows, *hidden.shape[1:])
+            hidden = self._hidden_states[: len(hidden)].copy_(hidden)
+        drafts = replace(output.next_drafts, logits=None)
+        return replace(output, next_drafts=drafts, hidden_states=hidden)
+
+    def _is_too_large(self, bucket: StepShape) -> bool:
+        def sizes(shape: StepShape) -> tuple[int, ...]:
+            drafter_rows = 0 if shape.defers else 1 + shape.work[0].backlog
+            return len(shape.work), shape.num_drafts, shape.draft_len, drafter_rows
+
+        if self.limits is None:
+            return False
+        return not any(all(map(le, sizes(bucket), sizes(limit))) for limit in self.limits)
 
     def _key(self, bucket: StepShape) -> Hashable:
         """All that decides which operations a step runs."""
@@ -126,23 +168,30 @@ class StepGraphs:
         # The PyTorch kernels take shapes from these too.
         return key, sampling.max_top_k, sampling.has_top_p_alone, sampling.max_biased
 
-    def _bucket(self, shape: StepShape) -> StepShape:
-        requests, work = self._requests, shape.work
-        batch = round_up(len(work))
-        drafts_each = min(
-            round_up(max(item.num_drafts for item in work)), requests.needs.max_drafts
-        )
-        context = max(MIN_CONTEXT, 1 << max(item.start for item in work).bit_length())
+    def bucket(self, shape: StepShape) -> StepShape:
+        """The bounds that a decode step is padded to."""
+        requests, work, needs = self._requests, shape.work, self._requests.needs
+        batch, offered = round_up(len(work)), [item.num_drafts for item in work]
+        # A budget that binds is kept exactly. The scheduler picks those that fill a bucket.
+        num_drafts = shape.num_drafts
+        if num_drafts == sum(offered):
+            num_drafts = (
+                max(round_up(batch + num_drafts), FREE_ROWS * bool(shape.draft_len)) - batch
+            )
+        drafts_each = needs.max_drafts if num_drafts else 0
+        if not needs.branches:
+            drafts_each = min(drafts_each, max(shape.draft_len, *offered))
+        # Triton's kernels follow the live lengths, but PyTorch's pay for the bound.
+        context = requests.max_seq_len
+        if not backend.uses_triton(requests.tokens):
+            context = max(MIN_CONTEXT, 1 << max(item.start for item in work).bit_length())
         bound = Work(
             slot=0,
             phase=Phase.DECODE,
             start=min(context, requests.max_seq_len - 2),
             num_rows=1 + drafts_each,
-            backlog=MAX_BACKLOG if any(item.backlog for item in work) else 0,
+            backlog=MAX_BACKLOG if shape.defers or any(item.backlog for item in work) else 0,
         )
-        # A budget that binds is kept exactly. The scheduler picks those from a few round sizes.
-        is_budgeted = shape.num_drafts < sum(item.num_drafts for item in work)
-        num_drafts = shape.num_drafts if is_budgeted else round_up(shape.num_drafts)
         return shape._replace(
             work=(bound,) * batch, num_drafts=min(num_drafts, batch * drafts_each), request_ids=()
         )
@@ -152,3 +201,8 @@ def round_up(count: int, bits: int = 2) -> int:
     """Up to that many significant bits. Two give 0, 1, 2, 3, 4, 6, 8, 12, 16, 24, ..."""
     step = 1 << max(count.bit_length() - bits, 0)
     return -(-count // step) * step
+
+
+def round_sizes(most: int) -> list[int]:
+    """What `round_up` gives for the counts from 1 to `most`, in order."""
+    return sorted(set(map(round_up, range(1, most + 1))))

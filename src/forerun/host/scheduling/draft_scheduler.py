@@ -38,6 +38,7 @@ class DraftScheduler:
     Args:
         cost: Needed if `is_adaptive(config, needs)`.
         ranks: If given, each of them gets the first one's plan.
+        for_graphs: Plan for the buckets of `StepGraphs`, so that few graphs serve every batch.
     """
 
     def __init__(
@@ -46,12 +47,13 @@ class DraftScheduler:
         needs: WorkerNeeds,
         cost: StepCost | None = None,
         ranks: Ranks | None = None,
+        for_graphs: bool = False,
     ) -> None:
         if cost is None and self.is_adaptive(config, needs):
             raise ValueError("adaptive_draft_len needs a step cost")
         self._cost = cost if self.is_adaptive(config, needs) else None
         self._max_depth, self._ranks = needs.max_depth, ranks
-        self._schedule = config.draft_len_schedule
+        self._for_graphs, self._schedule = for_graphs, config.draft_len_schedule
         if config.max_concurrency is not None:
             self._schedule = {config.max_concurrency: needs.max_depth}
         self._model = AcceptanceModel(needs)
@@ -74,7 +76,7 @@ class DraftScheduler:
             return DraftPlan(depth, None if depth else 0)
         if self._cost is None:
             return DraftPlan(self._max_depth, None)
-        plan = self._adapt(batch, self._cost)
+        plan = self._adapt(round_up(batch) if self._for_graphs else batch, self._cost)
         return self._ranks.broadcast(plan) if self._ranks else plan
 
     def observe(self, step: SpecMetadata | StepShape, output: WorkerOutput) -> None:
@@ -112,7 +114,7 @@ class DraftScheduler:
         depth, budget = self._best_plans[batch]
         assert budget is not None
         # A probe drafts at full depth, and its next step verifies more than is thought to pay.
-        generous = _round_budget(budget + max(PROBE_DRAFTS, budget // 4), batch)
+        generous = self._round_budget(budget + max(PROBE_DRAFTS, budget // 4), batch)
         usual = cost(batch, budget, depth)
         self._probe_credit += usual * PROBE_SHARE
         is_due = self._probe_credit >= cost(batch, generous, self._max_depth) - usual
@@ -124,7 +126,7 @@ class DraftScheduler:
 
     def _search(self, batch: int, cost: StepCost) -> DraftPlan:
         verified, added = self._model.forecast(batch)
-        budgets = _candidate_budgets(verified.shape[1] - 1, batch)
+        budgets = self._candidate_budgets(verified.shape[1] - 1, batch)
         best, best_rate = DraftPlan(0, 0), batch / cost(batch, 0, 0)
         forecasts = zip(verified[:, budgets].tolist(), added[:, budgets].tolist(), strict=True)
         for depth, forecast in enumerate(forecasts, 1):
@@ -133,14 +135,12 @@ class DraftScheduler:
                     best, best_rate = DraftPlan(depth, budget), rate
         return best
 
+    def _round_budget(self, budget: int, batch: int) -> int:
+        """Up to a round number of rows, as each new number costs a compilation or a capture."""
+        return round_up(batch + budget, bits=2 if self._for_graphs else 3) - batch
 
-def _round_budget(budget: int, batch: int) -> int:
-    """Up to a round number of rows, as each new number costs a compilation or a capture."""
-    return round_up(batch + budget, bits=3) - batch
-
-
-def _candidate_budgets(most: int, batch: int) -> list[int]:
-    budgets = [0]
-    while budgets[-1] < most:
-        budgets.append(min(_round_budget(budgets[-1] + 1, batch), most))
-    return budgets[1:]
+    def _candidate_budgets(self, most: int, batch: int) -> list[int]:
+        budgets = [0]
+        while budgets[-1] < most:
+            budgets.append(min(self._round_budget(budgets[-1] + 1, batch), most))
+        return budgets[1:]
