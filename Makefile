@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint gpu-check gpu-check-full gpu-prepare
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -16,9 +16,19 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Installs nothing, so that it runs offline: with .venv if there is one, else with $(PYTHON).
+# The checks build no environment, so that they run offline: with .venv if there is one.
+OFFLINE := PYTHONPATH=src:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON))
+GPU_CHECK = $(OFFLINE) -m benchmarks.gpu_check $(PART) $(if $(OUT),--out "$(OUT)") \
+	$(if $(MINUTES),--minutes $(MINUTES))
+
 gpu-check:
-	PYTHONPATH=src:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(PART)
+	$(GPU_CHECK)
+
+gpu-check-full:
+	$(GPU_CHECK) --full
+
+gpu-prepare: $(INSTALLED)
+	$(BIN)/python -m benchmarks.offline $(if $(GPU_PYTHON),--python-version $(GPU_PYTHON))
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,6 @@
 """Paged attention beside FlexAttention and SDPA, at Qwen3-8B's head shapes in bfloat16.
 
-    python -m benchmarks.attention {gpu,rehearse}
+    python -m benchmarks.attention {gpu,rehearse} [--flex]
 
 Ours reads shuffled pages, and packs its tree mask inside the timed call. The peers get their best
 case: dense, contiguous KV and a mask that is built beforehand. Each call is timed in a CUDA graph
@@ -10,7 +10,6 @@ with a cold L2. `rehearse` runs tiny shapes, and times nothing unless there is a
 import argparse
 import dataclasses
 import functools
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from benchmarks.gpu_check import RESULTS
+from benchmarks.results import Results, add_out_option
 from benchmarks.verify.contenders import attempt
 from benchmarks.verify.timing import time_in_graph
 from forerun.kernels.attention import AttentionKind, PagedPlan, paged_attention
@@ -125,7 +124,7 @@ class Inputs:
         return (scores.masked_fill(~self.visible, -torch.inf).softmax(-1) @ values).transpose(0, 1)
 
 
-def measure(case: Case, device: str) -> dict[str, Any]:
+def measure(case: Case, device: str, flex: bool) -> dict[str, Any]:
     """A contender is timed only if it is right. Bandwidth counts each tensor's bytes once."""
     inputs = Inputs(case, device)
     expected = inputs.expected()
@@ -145,7 +144,7 @@ def measure(case: Case, device: str) -> dict[str, Any]:
             "gb_per_s": size / microseconds / 1e3,
         }
 
-    contenders = {OURS: inputs.ours, "flex": inputs.flex, "sdpa": inputs.sdpa}
+    contenders = {OURS: inputs.ours, "sdpa": inputs.sdpa} | ({"flex": inputs.flex} if flex else {})
     results = {name: attempt(functools.partial(run, each)) for name, each in contenders.items()}
     return {**dataclasses.asdict(case), "bytes": size, "results": results}
 
@@ -153,22 +152,21 @@ def measure(case: Case, device: str) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.attention")
     parser.add_argument("command", choices=["gpu", "rehearse"])
-    command = parser.parse_args().command
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    if command == "gpu" and device != "cuda":
+    parser.add_argument("--flex", action="store_true", help="which compiles for every case")
+    add_out_option(parser)
+    options, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
+    is_rehearsal = options.command == "rehearse"
+    if not is_rehearsal and device != "cuda":
         parser.error("there is no CUDA device; `rehearse` runs without one")
 
-    hardware = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    machine, records = f"{hardware}, torch {torch.__version__}", []
-    RESULTS.mkdir(exist_ok=True)
-    path = RESULTS / f"attention-{command}.json"
-    for case in GPU_CASES if command == "gpu" else TINY_CASES:
-        records.append(measure(case, device))
-        print(json.dumps(records[-1]), flush=True)
-        # After every case, so that a run which is cut short keeps what it measured.
-        path.write_text(json.dumps({"machine": machine, "cases": records}, indent=1))
+    results = Results(options.out, "attention-rehearsal" if is_rehearsal else "attention", device)
+    cases = TINY_CASES if is_rehearsal else GPU_CASES
+    records = [results.add(measure(case, device, options.flex)) for case in cases]
+    for case, record in zip(cases, records, strict=True):
+        timed = {name: one for name, one in record["results"].items() if "graph_us" in one}
+        print(case, *(f"{name}: {one['graph_us']:.1f} us" for name, one in timed.items()))
     if any("error" in record["results"][OURS] for record in records):
-        raise SystemExit(f"{OURS} failed in some cases: see {path}")
+        raise SystemExit(f"{OURS} failed in some cases: see {results.path}")
 
 
 if __name__ == "__main__":

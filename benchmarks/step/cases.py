@@ -93,6 +93,9 @@ def _grid(batches: list[int], context: int) -> list[Case]:
 PARTS = {
     "batch-1": _grid([1], CONTEXT),
     TRANSFORMERS: [Case(TRANSFORMERS, 1, CONTEXT)],
+    "batch-16-and-64": [
+        case for case in _grid([64, 16], CONTEXT) if case.worker in ("plain", "Eagle", "MTP tree")
+    ],
     "batch-2-to-16": _grid([2, 4, 8, 16], CONTEXT),
     "batch-32-to-128": _grid([32, 64, 128], CONTEXT),
     "long-context": _grid([1, 2, 4, 8], LONG_CONTEXT),

@@ -27,7 +27,7 @@ class Contender:
     prepare: Callable[[Inputs], Step]
     serves: Callable[[Case], bool]
     bonus: int = 0
-    needs_gpu: bool = False
+    needs_nvcc: bool = False
 
 
 def _peer(module: str) -> Any:
@@ -129,10 +129,10 @@ def _sglang_tree(inputs: Inputs) -> tuple[Tensor, ...]:
         )
 
 
-def draw_and_walk(prepare_draw: Callable[[Inputs], Step], inputs: Inputs) -> Step:
+def draw_and_walk(prepare_draw: Callable[[Inputs], Step], in_cuda: bool, inputs: Inputs) -> Step:
     """One token from every row, by the fastest sampler at hand, then SGLang's greedy walk."""
     draw, tree = prepare_draw(inputs), _sglang_tree(inputs)
-    if inputs.logits.is_cuda:
+    if in_cuda:
         walk = _sglang("tree").verify_tree_greedy
     else:
         walk = _sglang("spec_tree").verify_tree_greedy_triton
@@ -236,15 +236,18 @@ def sglang_from_probabilities(inputs: Inputs) -> Step:
     return step
 
 
-def _walker(
-    name: str, draw: Callable[[Inputs], Step], *samplings: str, needs_gpu: bool = False
-) -> Contender:
-    return Contender(
-        f"{name} + sglang walk",
-        functools.partial(draw_and_walk, draw),
-        lambda case: case.method == "match" and case.sampling in samplings,
-        needs_gpu=needs_gpu,
-    )
+def _walkers(
+    name: str, draw: Callable[[Inputs], Step], *samplings: str, needs_nvcc: bool = False
+) -> list[Contender]:
+    return [
+        Contender(
+            f"{name} + sglang {walk}",
+            functools.partial(draw_and_walk, draw, in_cuda),
+            lambda case: case.method == "match" and case.sampling in samplings,
+            needs_nvcc=needs_nvcc or in_cuda,
+        )
+        for walk, in_cuda in (("walk", False), ("CUDA walk", True))
+    ]
 
 
 def _is_sampled_chain(case: Case) -> bool:
@@ -259,19 +262,20 @@ CONTENDERS = (
         "sglang blockwise", sglang_blockwise, lambda c: _is_sampled_chain(c) and not c.truncates
     ),
     Contender(
-        "sglang", sglang_from_probabilities, lambda c: c.sampling != "greedy", needs_gpu=True
+        "sglang", sglang_from_probabilities, lambda c: c.sampling != "greedy", needs_nvcc=True
     ),
-    Contender("flashinfer chain", flashinfer_chain, _is_sampled_chain, needs_gpu=True),
-    _walker("torch argmax", torch_argmax, "greedy"),
-    _walker("sglang argmax", sglang_argmax, "greedy"),
-    _walker("vllm gumbel", vllm_gumbel, "greedy", *_SAMPLED),
-    _walker("flashinfer", flashinfer_draw, *_SAMPLED, needs_gpu=True),
-    _walker("flashinfer cake", flashinfer_cake, "top-k-p", needs_gpu=True),
+    Contender("flashinfer chain", flashinfer_chain, _is_sampled_chain, needs_nvcc=True),
+    *_walkers("torch argmax", torch_argmax, "greedy"),
+    *_walkers("sglang argmax", sglang_argmax, "greedy"),
+    *_walkers("vllm gumbel", vllm_gumbel, "greedy", *_SAMPLED),
+    *_walkers("flashinfer", flashinfer_draw, *_SAMPLED, needs_nvcc=True),
+    *_walkers("flashinfer cake", flashinfer_cake, "top-k-p", needs_nvcc=True),
 )
 
 
-def contenders_for(case: Case, device: str) -> list[Contender]:
-    return [c for c in CONTENDERS if c.serves(case) and (device == "cuda" or not c.needs_gpu)]
+def contenders_for(case: Case, nvcc: bool) -> list[Contender]:
+    """`nvcc` admits the peers that are written in CUDA, which take minutes to build."""
+    return [c for c in CONTENDERS if c.serves(case) and (nvcc or not c.needs_nvcc)]
 
 
 def attempt(measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:

@@ -29,7 +29,6 @@ def cases() -> list[Case]:
 
 def measure(case: Case) -> dict[str, Any]:
     """Takes turns on one thread and counts that thread's CPU time, so that load hits both alike."""
-    torch.set_num_threads(1)
     inputs = make_inputs(case, "cpu")
     steps = {OURS: forerun(inputs), "transformers": transformers(inputs)}
     times: dict[str, list[float]] = {name: [] for name in steps}

@@ -72,7 +72,7 @@ def _repack(wheel: Path, archive: Path, pattern: str) -> None:
 def activate() -> None:
     """Puts the fetched files on the import path. Their build caches go under `.peers/` too."""
     if not any(ARCHIVES.glob("*.zip")):
-        raise FileNotFoundError("the peers are missing: run `python -m benchmarks.verify fetch`")
+        raise FileNotFoundError("the peers are missing: run `make gpu-prepare`")
     unpacked = ROOT / "unpacked"
     if not unpacked.exists():
         _unpack(unpacked)

@@ -1,22 +1,18 @@
-"""Turns the JSON results into the tables and plots of docs/performance.md."""
+"""Turns the JSON results into the summaries and plots of docs/performance.md."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
 
+from benchmarks.results import Record
 from benchmarks.verify.cases import SAMPLINGS
-from benchmarks.verify.contenders import OURS
 from benchmarks.verify.timing import speedup
-from benchmarks.verify.traffic import OURS_SERIAL
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE, DATA = DOCS / "performance.md", DOCS / "performance"
 
 TIMES = "\N{MULTIPLICATION SIGN}"
-
-Record = dict[str, Any]
 
 GROUPS: dict[str, Callable[[Record], bool]] = {
     "All but `block`": lambda r: r["method"] != "block",
@@ -38,64 +34,16 @@ def summary(records: Sequence[Record], mode: str) -> str:
     return _table(["Cases", "Timed", "Geometric mean", "Worst", "Best"], rows)
 
 
-def publish_times(name: str, run: Record, modes: Sequence[str]) -> None:
-    """Rewrites the page's `name` section and plot. The first of `modes` is the headline."""
-    header, records, mode = ["V", "B", "Drafts", "Sampling", "Method"], run["cases"], modes[0]
-    header += ["Acceptance", "Forerun, µs", "Fastest peer", "Its µs"]
-    header += [f"Speed-up, {mode.removesuffix('_us')}" for mode in modes]
-    rows = []
-    for record in records:
-        row = [
-            record[key] for key in ("vocab", "batch", "shape", "sampling", "method", "acceptance")
-        ]
-        if best := speedup(record, mode):
-            ours, peer = (f"{record['results'][who][mode]:,.0f}" for who in (OURS, best[1]))
-            ratios = [speedup(record, each) for each in modes]
-            rows.append([*row, ours, best[1], peer, *(r and f"{r[0]:.2f}{TIMES}" for r in ratios)])
-        else:
-            rows.append([*row, *["failed"] * (3 + len(modes))])
+def publish_times(name: str, machine: str, records: Sequence[Record], mode: str) -> None:
+    """Rewrites the page's `name` section and its plot."""
     _plot(records, mode, DATA / f"verify-{name}.png")
     plot = f"![Speed-up over the fastest peer, for each case]({DATA.name}/verify-{name}.png)"
-    parts = [f"{run['machine']}.", summary(records, mode), plot, _folded(_table(header, rows))]
-    _replace(name, "\n\n".join(parts))
-
-
-def publish_traffic(run: Record) -> None:
-    header = ["V", "Drafts", "Sampling", "Method", "Launches", "Parallel, MB a request"]
-    header += [
-        "Serial, MB a token",
-        "Serial at B",
-        "Leanest peer",
-        "Its launches",
-        "Its MB a request",
-    ]
-    rows = []
-    for record in run["cases"]:
-        peers = {
-            name: result for name, result in record["results"].items() if "error" not in result
-        }
-        ours, serial = peers.pop(OURS), peers.pop(OURS_SERIAL, None)
-        row = [record[key] for key in ("vocab", "shape", "sampling", "method")]
-        row += [ours["launches"], _megabytes(ours), serial and _megabytes(serial, serial["tokens"])]
-        row.append(", ".join(map(str, record["serial_batches"])))
-        name = min(peers, key=lambda name: peers[name]["bytes_read"], default=None)
-        rows.append(
-            row + ([name, peers[name]["launches"], _megabytes(peers[name])] if name else [])
-        )
-    _replace("traffic", f"{run['machine']}.\n\n{_folded(_table(header, rows))}")
-
-
-def _megabytes(result: Record, divisor: int = 1) -> str:
-    return f"{result['bytes_read'] / divisor / 1e6:.2f}"
+    _replace(name, "\n\n".join([f"{machine}.", summary(records, mode), plot]))
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(str(value or "") for value in line) + " |" for line in lines)
-
-
-def _folded(table: str) -> str:
-    return f"<details><summary>Every case</summary>\n\n{table}\n\n</details>"
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
 def _replace(name: str, text: str) -> None:

@@ -17,12 +17,12 @@ REPEATS = 20
 FLUSH_BYTES = 256 * 2**20
 
 
-def measure(case: Case, device: str) -> dict[str, Any]:
+def measure(case: Case, device: str, nvcc: bool = False) -> dict[str, Any]:
     """On the CPU this is a rehearsal in the interpreter: everything runs, and nothing is timed."""
     inputs = make_inputs(case, device)
     run = _time if device == "cuda" else _rehearse
     results = {
-        c.name: attempt(functools.partial(run, c, inputs)) for c in contenders_for(case, device)
+        c.name: attempt(functools.partial(run, c, inputs)) for c in contenders_for(case, nvcc)
     }
     return {**dataclasses.asdict(case), "logits_bytes": inputs.logits.nbytes, "results": results}
 

@@ -21,7 +21,7 @@ MAX_PEER_LOGITS = 1_300_000
 def measure(case: Case) -> dict[str, Any]:
     """`case.batch` is 1."""
     inputs = make_inputs(case, "cpu")
-    ours, *peers = contenders_for(case, "cpu")
+    ours, *peers = contenders_for(case, nvcc=False)
     if inputs.logits.numel() > MAX_PEER_LOGITS:
         peers = []
     results = {c.name: attempt(functools.partial(_count, c, inputs)) for c in (ours, *peers)}

@@ -1,10 +1,7 @@
 """The benchmark's inputs, bookkeeping and driver. Nothing here needs the peers or a clock."""
 
-import json
-
 import pytest
 
-from benchmarks import gpu_check
 from benchmarks.verify import contenders, report, timing
 from benchmarks.verify.cases import Case, make_inputs
 
@@ -41,14 +38,3 @@ def test_each_case_is_judged_against_its_fastest_peer():
     cases += [case("match", forerun=1), case("block", forerun=1, a=100)]
     row = report.summary(cases, "graph_us").replace(report.TIMES, "").splitlines()[2]
     assert row == "| All but `block` | 2 of 3 | 2.00 | 0.50 | 8.00 |"
-
-
-@pytest.mark.parametrize(
-    ("code", "limit", "outcome"),
-    [("pass", 60, "passed"), ("exit(3)", 60, "failed"), ("while True: pass", 0, "timed out")],
-)
-def test_gpu_check_records_each_part(tmp_path, monkeypatch, code, limit, outcome):
-    monkeypatch.setattr(gpu_check, "RESULTS", tmp_path)
-    monkeypatch.setattr(gpu_check, "PART_LIMIT_S", limit)
-    assert gpu_check.run_part("toy", ["-c", code]) == (outcome == "passed")
-    assert json.loads((tmp_path / "gpu-check-toy.json").read_text())["outcome"] == outcome

@@ -14,6 +14,7 @@ FACTS = 8
 """Floats that a node keeps for itself, followed by one partial sum for each split."""
 
 TILE_BLOCKS = 32
+GATHER_BLOCKS = 16
 MAX_TILES_PER_PROGRAM = 8
 RESIDENT_PROGRAMS = 384
 SERIAL_ROWS_PER_LEVEL = 128
@@ -78,7 +79,7 @@ def configure(
         blocks=blocks,
         padded_blocks=max(32, _power_of_two(blocks)),
         tile=min(TILE_BLOCKS, _power_of_two(blocks)),
-        gather=min(8 if dense or edited else 16, _power_of_two(blocks)),
+        gather=min(GATHER_BLOCKS // (2 if dense or edited else 1), _power_of_two(blocks)),
         pivots=PIVOTS,
         capacity=capacity,
         registers=AMPLE_REGISTERS if truncates or dense or edited else LEAN_REGISTERS,
