@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PUBLISHERS := .venv/publishers
 
-.PHONY: demo test lint gpu-check gpu-check-full gpu-prepare
+.PHONY: demo test test-publishers lint gpu-check gpu-check-full gpu-prepare
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n 2
+
+# Drafters that their publishers' own code builds, saves and runs.
+test-publishers: $(PUBLISHERS)/installed
+	$(BIN)/pytest tests/publishers
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -33,4 +38,9 @@ gpu-prepare: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install torch==2.13.0 --editable '.[dev]'
+	touch $@
+
+$(PUBLISHERS)/installed: tests/publishers/requirements.txt $(INSTALLED)
+	rm -rf $(PUBLISHERS)
+	$(BIN)/pip install --no-deps --no-compile --target $(PUBLISHERS) --requirement $<
 	touch $@
