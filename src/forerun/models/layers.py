@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import Qwen3Config
+from transformers import LlamaConfig, Qwen3Config
 from transformers.modeling_utils import local_torch_dtype
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
 from transformers.models.qwen3.modeling_qwen3 import (
     Qwen3DecoderLayer,
     Qwen3RotaryEmbedding,
@@ -20,13 +21,28 @@ from forerun.models.attention import IMPLEMENTATION, Attention, CacheKey
 from forerun.models.causal_lm import CausalLM
 from forerun.models.internals import float32_modules
 
+_OWN_FAMILIES: dict[str, tuple[Any, Any, Any]] = {
+    "llama": (LlamaConfig, LlamaDecoderLayer, LlamaRotaryEmbedding),
+    "qwen3": (Qwen3Config, Qwen3DecoderLayer, Qwen3RotaryEmbedding),
+}
+
 
 class WrappedLayer(nn.Module):
-    """A `DecoderLayer`. Its `state_dict` is that of the layer within."""
+    """A `DecoderLayer`. Its `state_dict` is that of the layer within.
 
-    def __init__(self, layer: nn.Module, rotary: Callable[[Tensor, Tensor], Any] | None) -> None:
+    Args:
+        keywords: What the layer hands on to its attention.
+    """
+
+    def __init__(
+        self,
+        layer: nn.Module,
+        rotary: Callable[[Tensor, Tensor], Any] | None,
+        keywords: dict[str, Any] | None = None,
+    ) -> None:
         super().__init__()
         self.wrapped: Any = layer
+        self._keywords = keywords or {}
         # A partial isn't a submodule, so its frequencies stay float32 when the layer is cast.
         self._rotary: Any = rotary and partial(rotary)
         self.register_state_dict_post_hook(_without_wrapper)
@@ -41,6 +57,7 @@ class WrappedLayer(nn.Module):
             position_ids=positions[None],
             attn_metadata=attn_metadata,
             draft_cache=cache,
+            **self._keywords,
         )[0]
 
     def store(
@@ -81,17 +98,45 @@ class WrappedBlockLayer(WrappedLayer):
         attn_metadata.store(CacheKey(True, cache), keys[0], values[0])
 
 
+class WrappedInputLayer(WrappedLayer):
+    """EAGLE-3's first layer, whose input rows hold the residual and then what attention reads."""
+
+    def __init__(self, layer: Any, rotary: Any, keywords: dict[str, Any], width: int) -> None:
+        layer.input_layernorm, attention = nn.Identity(), layer.self_attn
+        for name in ("q_proj", "k_proj", "v_proj"):
+            usual = getattr(attention, name)
+            setattr(attention, name, nn.Linear(width, usual.out_features, usual.bias is not None))
+        super().__init__(layer, rotary, keywords)
+
+    def forward(
+        self, hidden: Tensor, positions: Tensor, attn_metadata: Attention, cache: int
+    ) -> Tensor:
+        layer, width = self.wrapped, self.wrapped.hidden_size
+        residual, joined = hidden[None, :, :width], hidden[None, :, width:]
+        rotation = self._rotary(residual, positions[None])
+        attended, _ = layer.self_attn(
+            joined, rotation, None, attn_metadata=attn_metadata, draft_cache=cache, **self._keywords
+        )
+        total = residual + attended
+        return (total + layer.mlp(layer.post_attention_layernorm(total)))[0]
+
+
 def make_layer(target: CausalLM, spec: LayerSpec) -> WrappedLayer:
     """A fresh layer, in the target's dtype and on its device."""
     with local_torch_dtype(target.dtype), target.device:
-        return _block_layer(spec) if spec.model_type else _target_layer(target, spec)
+        return _own_layer(spec) if spec.model_type else _target_layer(target, spec)
 
 
-def _block_layer(spec: LayerSpec) -> WrappedBlockLayer:
-    config = Qwen3Config(**copy.deepcopy(dict(spec.options)), attn_implementation=IMPLEMENTATION)
-    layer = Qwen3DecoderLayer(config, spec.index)
+def _own_layer(spec: LayerSpec) -> WrappedLayer:
+    config_type, layer_type, rotary_type = _OWN_FAMILIES[str(spec.model_type)]
+    config = config_type(**copy.deepcopy(dict(spec.options)), attn_implementation=IMPLEMENTATION)
+    layer, rotary = layer_type(config, spec.index), rotary_type(config)
     layer.self_attn.is_causal, layer.self_attn.sliding_window = spec.causal, spec.window
-    return WrappedBlockLayer(layer, Qwen3RotaryEmbedding(config))
+    # Qwen3's attention passes its window on by itself, and Llama's knows of none.
+    keywords = {"sliding_window": spec.window} if spec.model_type == "llama" else {}
+    if spec.attention_input_size:
+        return WrappedInputLayer(layer, rotary, keywords, spec.attention_input_size)
+    return WrappedBlockLayer(layer, rotary, keywords)
 
 
 def _target_layer(target: CausalLM, spec: LayerSpec) -> WrappedLayer:

@@ -22,6 +22,9 @@ class LayerSpec(NamedTuple):
         index: The layer's number, by which it finds its entry in a list such as `layer_types`.
         causal: False lets a row see the later rows of its pass too.
         window: With a `model_type`, the layer's sliding window.
+        attention_input_size: With a `model_type`, asks for EAGLE-3's first layer. It has no input
+            norm, and each of its input rows is the residual and then that many values, which
+            its attention reads.
     """
 
     model_type: str | None
@@ -29,6 +32,7 @@ class LayerSpec(NamedTuple):
     index: int
     causal: bool = True
     window: int | None = None
+    attention_input_size: int | None = None
 
 
 class TargetParts:
