@@ -113,9 +113,9 @@ def test_it_follows_any_change_to_the_model(change, options, model):
 @pytest.mark.parametrize("change", [write_one_row, rebind, add_hook])
 @pytest.mark.parametrize("options", [{}, {"dtype": "float32"}], ids=str)
 def test_it_follows_them_on_a_gpu(change, options):
-    model = tiny_model(dtype=torch.float64 if options else torch.float32).cuda()
+    model = tiny_model(dtype=torch.float64 if options else torch.float32).to("cuda")
     loop = forerun.hf_generate(CONFIGS["ngram"], max_batch_size=1, **options)
-    inputs = INPUTS | {"input_ids": INPUTS["input_ids"].cuda()}
+    inputs = INPUTS | {"input_ids": INPUTS["input_ids"].to("cuda")}
     before = agreed(model, loop, inputs)
     change(model)
     assert agreed(model, loop, inputs) != before

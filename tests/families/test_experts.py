@@ -37,7 +37,6 @@ def test_few_rows_are_grouped_unless_that_would_wait(rows, waits, monkeypatch):
     monkeypatch.setattr(experts, "grouped_mm_waits", lambda device, dtype: waits)
     model = tiny_model("mixtral", torch.float32, num_local_experts=4)
     target, (prompt,) = Target(model), random_prompts([rows])
-    assert target.max_graph_rows == (16 if waits else None)
     assert target.model.get_experts_implementation()[""] != "auto"
     llm = LLM(target)
     with GroupedProducts() as grouped:

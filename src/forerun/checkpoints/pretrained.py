@@ -48,7 +48,7 @@ def load_pretrained(
         source.find(GENERATION_CONFIG)
         is_here = source.has_on_disk(*files.values()) and not source.find("adapter_config.json")
         options |= source.pretrained_arguments | {"local_files_only": is_here}
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = AutoModelForCausalLM.from_pretrained(  # type: ignore[misc]
             options.pop("pretrained_model_name_or_path"),
             dtype=dtype or "auto",
             use_safetensors=True,

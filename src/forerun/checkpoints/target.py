@@ -71,7 +71,7 @@ class Target(CausalLM):
             if share_weights:
                 self.origin = Origin(loaded, prefix, own)
             else:
-                loaded.to("meta")  # type: ignore[arg-type]
+                loaded.to("meta")
         is_shared = self.origin is not None and self.origin.is_shared
         super().__init__(own, not is_shared, tensor_parallel)
 

@@ -121,8 +121,9 @@ class Sampling:
         """For a row that has `length` tokens, padding included."""
         max_tokens = None if max_length is None else max(max_length - length, 1)
         min_tokens = min(max(self._min_length - length, 0), max_tokens or self._min_length)
+        options: dict[str, Any] = self._options | ({} if self._do_sample else {"temperature": 0})
         return SamplingParams(
-            **self._options | ({} if self._do_sample else {"temperature": 0}),
+            **options,
             # From torch's generator, so that `torch.manual_seed` repeats a run as it usually does.
             seed=int(torch.randint(2**62, ())) if self._do_sample else 0,
             max_tokens=max_tokens,

@@ -29,7 +29,6 @@ class CausalLM:
 
     Attributes:
         max_positions: The longest sequence that it can run.
-        max_graph_rows: The most rows that a pass can have in a graph, if there is a limit.
         watched: The weights whose writes tell engines of an update.
         head: The whole output head.
         ranks, shards: Set under tensor parallelism, where a call gives this rank's logits only.
@@ -53,7 +52,7 @@ class CausalLM:
 
         self.model.set_attn_implementation(IMPLEMENTATION)
         hook_recurrent_layers(self.decoder, self.config.model_type)
-        self.max_graph_rows = choose_experts(self.model)
+        choose_experts(self.model)
         probe = probe_layers(self.model, self)
         self.cache_shapes, self.state_shapes = probe.cache_shapes, probe.state_shapes
         self.is_recurrent = bool(self.state_shapes)
@@ -69,7 +68,7 @@ class CausalLM:
             rows = (tensor[self.shards.tokens] for tensor in self.head.parameters())
             self.model.set_output_embeddings(linear_of(*rows))
         # Our own weights change only in an update, which marks the watched ones as written.
-        self.watched: list[Tensor] = list(model.parameters())[: 1 if is_ours else None]
+        self.watched: Sequence[Tensor] = list(model.parameters())[: 1 if is_ours else None]
         self._writes = times_written(self.watched)
 
     def refresh(self, always: bool = False) -> None:

@@ -12,12 +12,8 @@ MAX_BATCHED_ROWS = 16
 _DEFAULTS = {"eager", "auto", "grouped_mm"}
 
 
-def choose_experts(model: PreTrainedModel) -> int | None:
-    """Sets the implementation, unless the caller loaded the model with another than the default.
-
-    Returns:
-        The most rows that a pass can have without waiting for the device, if there is a limit.
-    """
+def choose_experts(model: PreTrainedModel) -> None:
+    """Sets the implementation, unless the caller loaded the model with another than the default."""
     stacks = [
         weight
         for module in model.modules()
@@ -25,7 +21,7 @@ def choose_experts(model: PreTrainedModel) -> int | None:
         for weight in module.parameters(recurse=False)
     ]
     if not stacks:
-        return None
+        return
     # A grouped product takes no float64, and only rows of whole 16-byte words.
     if any(
         stack.dtype == torch.float64 or size * stack.dtype.itemsize % 16
@@ -36,8 +32,6 @@ def choose_experts(model: PreTrainedModel) -> int | None:
     elif _DEFAULTS.issuperset(model.get_experts_implementation().values()):
         waits = grouped_mm_waits(stacks[0].device, stacks[0].dtype)
         model.set_experts_implementation(BY_ROWS if waits else "grouped_mm")
-        return MAX_BATCHED_ROWS if waits else None
-    return None
 
 
 def grouped_mm_waits(device: torch.device, dtype: torch.dtype) -> bool:

@@ -88,7 +88,7 @@ class Outline:
             return [value.func, value.args, value.keywords]
         if isinstance(value, _CODE) or not hasattr(value, "__dict__"):
             return None
-        parts = []
+        parts: list[Any] = []
         for name, part in vars(value).copy().items():
             # Most of a module's attributes are empty tables of hooks.
             if (not isinstance(part, _CONTAINERS) or part) and name not in _IGNORED:
