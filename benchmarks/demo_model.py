@@ -28,9 +28,9 @@ def parser(name: str, description: str | None) -> argparse.ArgumentParser:
     return result
 
 
-def load(prompts: Path) -> tuple[LLM, list[Prompt]]:
+def load(prompts: Path, model: str = MODEL) -> tuple[LLM, list[Prompt]]:
     """A plain engine, whose target the others share; and the prompts."""
-    target, tokenizer = load_model(MODEL, "bfloat16", None)
+    target, tokenizer = load_model(model, "bfloat16", None)
     return LLM(target, tokenizer=tokenizer, max_seq_len=MAX_SEQ_LEN), read_prompts(prompts)
 
 

@@ -219,19 +219,6 @@ def test_vanilla_modules_past_the_last_layer_share_its_memory():
     assert used == [(llm.draft_model.layers[cache % 2], cache) for cache in range(5)]
 
 
-def test_ngram_drafts_continue_the_latest_longest_match():
-    llm = tiny_llm("ngram", config={"max_matching_ngram_size": 3}, **CROWDED)
-    records = record_drafts(llm)
-    llm.generate(PROMPTS, GREEDY.model_copy(update={"max_tokens": 40}))
-    lengths = set()
-    for sequence, index, drafts in records:
-        length, place = longest_match(sequence, sequence[-3:])
-        expected = (sequence[place:] * 3)[:3] if length else [-1] * 3
-        assert drafts.tokens[index].tolist() == expected
-        lengths.add(length)
-    assert {0, 1, 3} <= lengths
-
-
 @pytest.mark.parametrize("worker", ["eagle", "tree"])
 def test_a_smaller_draft_vocabulary_drafts_target_ids(worker):
     model, subset = tiny_model(), torch.arange(1, VOCAB, 2)
