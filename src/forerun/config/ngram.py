@@ -61,3 +61,7 @@ class NGramDecodingConfig(TreeDecodingConfig):
                 f"most {depth * width} nodes, not max_total_draft_tokens={size}"
             )
         return {"dynamic_tree_max_topK": width, "max_total_draft_tokens": size}
+
+
+DEFAULT_NGRAM_TREE = NGramDecodingConfig(use_dynamic_tree=True, max_draft_len=10)
+"""What the command line drafts with, for a model that has no head."""
