@@ -19,7 +19,7 @@ def check_tensor(
     ):
         described = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} must have shape [{described}], got {list(sizes)}")
-    if dtype not in (None, tensor.dtype):
+    if dtype is not None and tensor.dtype != dtype:
         raise TypeError(f"{name} must be {dtype}, got {tensor.dtype}")
 
 

@@ -18,10 +18,12 @@ def store_kv(keys: Tensor, values: Tensor, cache: LayerCache, plan: PagedPlan) -
         keys: [T, KV heads, Dk].
         values: [T, KV heads, Dv]. A latent cache takes them from the keys.
     """
-    pools = Pools.of(cache, keys.shape[-1], plan.page_size)
-    pool, num_rows = pools.tensors[0], plan.layout.num_rows
-    check_tensor("keys", keys, (num_rows, pool.shape[-2], keys.shape[-1]), pool.dtype)
-    check_tensor("values", values, (num_rows, pool.shape[-2], pools.value_size), pool.dtype)
+    key_size = keys.shape[-1]
+    pools = Pools.of(cache, key_size, plan.page_size)
+    pool = pools.tensors[0]
+    num_rows, kv_heads, dtype = plan.layout.num_rows, pool.shape[-2], pool.dtype
+    check_tensor("keys", keys, (num_rows, kv_heads, key_size), dtype)
+    check_tensor("values", values, (num_rows, kv_heads, pools.value_size), dtype)
     backend.choose(torch_backend, pool).store_kv(keys, values, pools, plan)
 
 
@@ -36,9 +38,10 @@ def paged_attention(
     Returns:
         [T, heads, Dv]. Padding rows hold finite values of no meaning.
     """
-    pools = Pools.of(cache, queries.shape[-1], plan.page_size)
-    pool, heads = pools.tensors[0], queries.shape[-2]
-    check_tensor("queries", queries, (plan.layout.num_rows, *queries.shape[-2:]), pool.dtype)
+    *_, heads, key_size = queries.shape
+    pools = Pools.of(cache, key_size, plan.page_size)
+    pool = pools.tensors[0]
+    check_tensor("queries", queries, (plan.layout.num_rows, heads, key_size), pool.dtype)
     check_tensor("sinks", kind.sinks, (heads,))
     if heads % pool.shape[-2]:
         raise ValueError(f"{pool.shape[-2]} KV heads can't serve {heads} heads")

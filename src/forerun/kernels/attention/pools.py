@@ -52,4 +52,5 @@ def distinct_pools(cache: LayerCache, page_size: int) -> list[Tensor]:
     for pool in pools:
         if pool.ndim != 3:
             check_tensor("a paged pool", pool, (None, page_size, None, None))
-    return pools[:1] if pools[0].data_ptr() == pools[-1].data_ptr() else pools
+    is_latent = len(pools) == 2 and pools[0].data_ptr() == pools[1].data_ptr()
+    return pools[:1] if is_latent else pools

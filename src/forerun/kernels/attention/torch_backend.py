@@ -30,12 +30,14 @@ class _Group:
 
 
 def store_kv(keys: Tensor, values: Tensor, pools: Pools, plan: PagedPlan) -> None:
-    if "stored rows" not in plan.shared:
-        # A padding row writes the last real row again, as no cell is spare.
-        plan.shared["stored rows"] = plan.layout.is_real.cumsum(0) - 1
     halves = [torch.cat([keys, values], dim=-1)] if pools.value_channels.start else [keys, values]
+    if plan.layout.num_rows > len(plan.layout.row_limits):
+        # There may be padding rows. Each writes the last real row again, as no cell is spare.
+        if "stored rows" not in plan.shared:
+            plan.shared["stored rows"] = plan.layout.is_real.cumsum(0) - 1
+        halves = [rows.index_select(0, plan.shared["stored rows"]) for rows in halves]
     for pool, rows in zip(pools.tensors, halves, strict=False):
-        _write(pool, 0, plan.row_cells, rows.index_select(0, plan.shared["stored rows"]))
+        _write(pool, 0, plan.row_cells, rows)
 
 
 def paged_attention(queries: Tensor, pools: Pools, plan: PagedPlan, kind: AttentionKind) -> Tensor:
