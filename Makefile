@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PUBLISHERS := .venv/publishers
 
-.PHONY: demo test test-publishers lint gpu-check gpu-check-full gpu-prepare
+.PHONY: demo test test-publishers architectures lint gpu-check gpu-check-full gpu-prepare
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -14,6 +14,10 @@ test: $(INSTALLED)
 # Drafters that their publishers' own code builds, saves and runs.
 test-publishers: $(PUBLISHERS)/installed
 	$(BIN)/pytest tests/publishers
+
+# Compiles every kernel for each generation of GPU, which is too slow for `make test`.
+architectures: $(INSTALLED)
+	$(BIN)/pytest -n 2 -m architectures tests/kernels/test_architectures.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -16,7 +16,7 @@ from forerun.host import Phase, StepShape, Work
 from forerun.host.graphs import Capture, capture_on_cuda, round_sizes
 from forerun.host.step import MAX_BACKLOG
 
-# Start-up captures for no longer. What is left is captured when it comes up.
+# After this, start-up captures only a batch of one. The rest is captured when it comes up.
 CAPTURE_SECONDS = 5.0
 
 # Frames that only report a wait, and so don't say whose code waited.
@@ -119,11 +119,11 @@ def _capture_usual(runner: Runner) -> None:
     """
     speculator, deadline = runner.speculator, time.monotonic() + CAPTURE_SECONDS
     for batch in reversed(round_sizes(speculator.max_batch_size)):
+        if batch > 1 and time.monotonic() > deadline:
+            continue
         plan = speculator.draft_scheduler.plan(min(batch, speculator.max_batch_size))
         for _ in speculator.table.sampling.usual_signatures():
             runner.warm_up(_dummy(runner, batch, *plan))
-        if time.monotonic() > deadline:
-            break
 
 
 def _obstacle_in(call: Callable[[], object], guard: AbstractContextManager[None]) -> str | None:
