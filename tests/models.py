@@ -52,6 +52,7 @@ def randomise(module, seed, branch_scale=0.35):
     generator = torch.Generator().manual_seed(seed)
     for name, weight in module.named_parameters():
         noise = torch.randn(weight.shape, generator=generator, dtype=torch.float64)
+        noise = noise.to(weight.device)
         if weight.ndim == 1:
             weight += 0.1 * noise
         elif "embed_tokens" in name:
@@ -97,11 +98,11 @@ def mtp_drafter(target, num_layers=1, token_ids=None):
     drafter = MTPDrafter(
         layers, TransformersParts(target).vocabulary(token_ids), target.max_positions
     )
-    randomise(drafter.to(target.dtype), seed=1, branch_scale=0.15)
+    randomise(drafter.to(target.device, target.dtype), seed=1, branch_scale=0.15)
     for layer in layers:
         layer.eh_proj.weight *= 0.15
-        layer.eh_proj.weight[:, :WIDTH] += torch.eye(WIDTH)
-    return drafter.to(target.device).eval()
+        layer.eh_proj.weight[:, :WIDTH] += torch.eye(WIDTH, device=target.device)
+    return drafter.eval()
 
 
 @torch.no_grad()
