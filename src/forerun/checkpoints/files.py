@@ -70,7 +70,7 @@ class Checkpoint(str):
         place = {name: str(self), "revision": folder.name, "cache_dir": str(self.cache_dir)}
         return place | {"trust_remote_code": False}
 
-    def find(self, name: str) -> Path | None:
+    def find_file(self, name: str) -> Path | None:
         """A file, fetched if need be. None if there is none; or, offline, none in the cache."""
         _ = self.folder  # a checkpoint that can't be had at all is an error
         try:

@@ -45,8 +45,10 @@ def load_pretrained(
             tensors = dequantise(tensors, block, dtype, source)
         model, report = _from_tensors(source, config, tensors, dtype=dtype or "auto", **options)
     else:
-        source.find(GENERATION_CONFIG)
-        is_here = source.has_on_disk(*files.values()) and not source.find("adapter_config.json")
+        source.find_file(GENERATION_CONFIG)
+        is_here = source.has_on_disk(*files.values()) and not source.find_file(
+            "adapter_config.json"
+        )
         options |= source.pretrained_arguments | {"local_files_only": is_here}
         model, report = AutoModelForCausalLM.from_pretrained(  # type: ignore[misc]
             options.pop("pretrained_model_name_or_path"),
@@ -81,9 +83,9 @@ def load_tokenizer(source: Location) -> Any:
 
 
 def _has_usual_files(source: Checkpoint) -> bool:
-    if source.find(WEIGHTS):
+    if source.find_file(WEIGHTS):
         return True
-    return source.find(INDEX) is not None and "metadata" in read_json(source, INDEX)
+    return source.find_file(INDEX) is not None and "metadata" in read_json(source, INDEX)
 
 
 def _is_mtp(name: str, config: Any) -> bool:
@@ -109,6 +111,6 @@ def _from_tensors(
         **options,
     )
     model.name_or_path = str(source)
-    if path := source.find(GENERATION_CONFIG):
+    if path := source.find_file(GENERATION_CONFIG):
         model.generation_config = GenerationConfig.from_pretrained(path.parent)
     return model, report

@@ -58,7 +58,7 @@ def tensor_files(source: Location) -> dict[str, str]:
     """The file that holds each tensor of a safetensors checkpoint. No indexed shard is opened."""
     checkpoint = Checkpoint.of(source)
     files = model_files(checkpoint)
-    if MTP_WEIGHTS not in files.values() and checkpoint.find(MTP_WEIGHTS):
+    if MTP_WEIGHTS not in files.values() and checkpoint.find_file(MTP_WEIGHTS):
         return _contents(checkpoint, MTP_WEIGHTS) | files
     return files
 
@@ -68,7 +68,7 @@ def model_files(checkpoint: Checkpoint) -> dict[str, str]:
     if named := read_json(checkpoint).get("transformers_weights"):
         return _contents(checkpoint, named)
     for name in (WEIGHTS, INDEX):
-        if checkpoint.find(name):
+        if checkpoint.find_file(name):
             return _contents(checkpoint, name)
     files: dict[str, str] = {}
     for name in matching(checkpoint.file_names(), "*.safetensors"):
