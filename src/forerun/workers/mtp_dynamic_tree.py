@@ -1,5 +1,6 @@
 """MTP Eagle with a dynamic tree: the one MTP layer expands several nodes at each depth."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -10,7 +11,7 @@ from forerun.drafters import MTPDrafter
 from forerun.host import Drafts, RowLayout, TreeMask, WorkerNeeds
 from forerun.workers.base import require_config
 from forerun.workers.drafting import DraftingWorker, DraftStep
-from forerun.workers.mtp_eagle import catch_up
+from forerun.workers.mtp_eagle import EagleDrafter, catch_up
 from forerun.workers.tree import select
 
 
@@ -26,18 +27,24 @@ class MTPEagleDynamicTreeWorker(DraftingWorker):
         return replace(needs, draft_caches=1, lookahead_cells=lookahead, prefix_lookahead=1)
 
     def draft(self, step: DraftStep, drafter: MTPDrafter) -> Drafts | None:
-        hidden, levels = catch_up(step, drafter)[:, None], TreeLevels(step, step.accepted.ends)
-        if not step.draft_len:
-            return None
+        return eagle_tree(step, drafter, drafter.vocabulary.head, catch_up(step, drafter))
 
-        def expand(tokens: Tensor, sources: Tensor) -> Tensor:
-            nonlocal hidden
-            positions, inputs = levels.descend(sources), select(hidden, sources).flatten(0, 1)
-            hidden = drafter(tokens.flatten(), inputs, positions, step.attn)
-            hidden = hidden.unflatten(0, tokens.shape)
-            return drafter.vocabulary.head(hidden)
 
-        return step.tree(drafter.vocabulary.head(hidden[:, 0]), expand)
+def eagle_tree(
+    step: DraftStep, drafter: EagleDrafter, head: Callable[[Tensor], Tensor], roots: Tensor
+) -> Drafts | None:
+    """Grows a tree from the states of `catch_up`. `head` gives a state's logits."""
+    if not step.draft_len:
+        return None
+    hidden, levels = roots[:, None], TreeLevels(step, step.accepted.ends)
+
+    def expand(tokens: Tensor, sources: Tensor) -> Tensor:
+        nonlocal hidden
+        positions, inputs = levels.descend(sources), select(hidden, sources).flatten(0, 1)
+        hidden = drafter(tokens.flatten(), inputs, positions, step.attn).unflatten(0, tokens.shape)
+        return head(hidden)
+
+    return step.tree(head(roots), expand)
 
 
 class TreeLevels:
