@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.config import (
     DecodingConfig,
+    DraftTargetDecodingConfig,
     DSparkDecodingConfig,
     MTPDecodingConfig,
     NGramDecodingConfig,
@@ -16,6 +17,7 @@ from forerun.kernels.verify import SamplingBatch, sample_drafts, verify
 from forerun.speculator import Speculator
 from forerun.workers import (
     DraftingWorker,
+    DraftTargetWorker,
     DSparkWorker,
     MTPEagleDynamicTreeWorker,
     MTPEagleWorker,
@@ -35,6 +37,8 @@ __all__ = [
     "DSparkDecodingConfig",
     "DSparkWorker",
     "DecodingConfig",
+    "DraftTargetDecodingConfig",
+    "DraftTargetWorker",
     "DraftingWorker",
     "MTPDecodingConfig",
     "MTPEagleDynamicTreeWorker",

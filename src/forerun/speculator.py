@@ -189,12 +189,16 @@ class Speculator:
         ids = list(limits)
         work = [self.next_work(request_id, limits[request_id], after) for request_id in ids]
         draft_len, budget = self.draft_scheduler.plan(len(work))
-        if budget and len(work) > 1 and self.device.type == "cpu" and after is None:
+        can_read = self.device.type == "cpu" and after is None
+        if budget and len(work) > 1 and can_read:
             work = self._with_exact_rows(work, budget)
+        prices = self.draft_scheduler.prices(len(work)) if draft_len and can_read else None
+        if prices is not None:
+            draft_len = self.needs.max_depth
         if sort:
             order = sorted(range(len(ids)), key=lambda index: like_with_like(work[index]))
             ids, work = [ids[index] for index in order], [work[index] for index in order]
-        return self.shape(work, draft_len, budget)._replace(request_ids=tuple(ids))
+        return self.shape(work, draft_len, budget)._replace(request_ids=tuple(ids), prices=prices)
 
     def shape(self, work: Sequence[Work], draft_len: int, budget: int | None = None) -> StepShape:
         """A step of no request's, for a dummy run. It uses the slots that `work` names."""

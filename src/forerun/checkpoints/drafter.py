@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.initialization import no_init_weights
 
 from forerun.checkpoints.distilled import warn_if_retrained
+from forerun.checkpoints.draft_model import load_small_model
 from forerun.checkpoints.families import MTPFamily, family_of
 from forerun.checkpoints.files import Checkpoint, read_json
 from forerun.checkpoints.quantisation import dequantise, fp8_block
@@ -16,6 +17,7 @@ from forerun.checkpoints.tensors import read_tensors, tensor_files
 from forerun.config import DecodingConfig, NGramDecodingConfig, load_decoding_config
 from forerun.drafters.formats import StoredDrafter, open_drafter
 from forerun.drafters.formats.distilled import StoredDistilled
+from forerun.drafters.formats.draft_model import StoredDraftModel
 from forerun.drafters.formats.mtp import StoredMTP
 from forerun.models.fusion import speed_up
 from forerun.models.parts import TransformersParts
@@ -60,6 +62,8 @@ class CheckpointLoader:
 
     def build(self, stored: StoredDrafter) -> Any:
         target, source = self._target, stored.source
+        if isinstance(stored, StoredDraftModel):
+            return load_small_model(source, target)
         tensors = read_tensors(source, stored.names)
         if (block := fp8_block(stored.config, source)) or isinstance(stored, StoredMTP):
             tensors = dequantise(tensors, block, target.dtype, source)

@@ -50,14 +50,15 @@ def _most_tokens(tokenizer: Any, prompt: Prompt) -> int:
 def _candidates(target: Target, drafters: Sequence[str], usual: bool) -> list[NamedConfig]:
     """N-grams, and each drafter (the model's own too) as a chain and as a tree."""
     candidates: list[NamedConfig] = []
-    chains = [default_config(target, drafter) for drafter in drafters]
+    defaults = [default_config(target, drafter) for drafter in drafters]
     if usual:
         candidates.append(("n-gram", NGramDecodingConfig()))
-        chains.insert(0, default_config(target))
-    for chain in chains:
-        if not isinstance(chain, NGramDecodingConfig):
-            options = chain.model_dump()
+        defaults.insert(0, default_config(target))
+    for config in defaults:
+        if not isinstance(config, NGramDecodingConfig):
+            options = config.model_dump()
+            chain = options | {"use_dynamic_tree": False}
             tree = options | {"use_dynamic_tree": True, "max_draft_len": None}
-            candidates.append((f"{options['decoding_type']} chain", chain))
-            candidates.append((f"{options['decoding_type']} tree", chain.model_validate(tree)))
+            candidates.append((f"{options['decoding_type']} chain", config.model_validate(chain)))
+            candidates.append((f"{options['decoding_type']} tree", config.model_validate(tree)))
     return candidates

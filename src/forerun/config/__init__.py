@@ -6,6 +6,7 @@ from forerun.config.decoding import (
     TreeDecodingConfig,
     load_decoding_config,
 )
+from forerun.config.draft_target import DraftTargetDecodingConfig
 from forerun.config.dspark import DSparkDecodingConfig
 from forerun.config.mtp import MTPDecodingConfig
 from forerun.config.ngram import NGramDecodingConfig
@@ -14,6 +15,7 @@ from forerun.config.sampling import SamplingParams
 __all__ = [
     "DSparkDecodingConfig",
     "DecodingConfig",
+    "DraftTargetDecodingConfig",
     "MTPDecodingConfig",
     "ModelDecodingConfig",
     "NGramDecodingConfig",

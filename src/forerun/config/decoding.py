@@ -76,6 +76,11 @@ class DecodingConfig(BaseModel):
         return "rejection" if self.use_rejection_sampling else "match"
 
     @property
+    def is_adaptive(self) -> bool:
+        is_manual = self.draft_len_schedule is not None or self.max_concurrency is not None
+        return self.adaptive_draft_len and not is_manual
+
+    @property
     def max_depth(self) -> int:
         return self.max_draft_len or 0
 

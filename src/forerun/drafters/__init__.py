@@ -1,5 +1,6 @@
 """Draft models, built over layers that the host supplies."""
 
+from forerun.drafters.draft_model import DraftModel
 from forerun.drafters.dspark import BlockShape, DSparkDrafter
 from forerun.drafters.formats import LayerSpec, TargetParts, build_drafter
 from forerun.drafters.markov import MarkovHead
@@ -9,6 +10,7 @@ from forerun.drafters.vocabulary import Vocabulary
 __all__ = [
     "BlockShape",
     "DSparkDrafter",
+    "DraftModel",
     "LayerSpec",
     "MTPDrafter",
     "MTPModule",

@@ -13,7 +13,7 @@ from forerun.host.protocols import (
 )
 from forerun.host.requests import RequestTable
 from forerun.host.scheduling.draft_scheduler import DraftPlan, DraftScheduler, StepCost
-from forerun.host.step import Phase, SpecMetadata, StepShape, Work, WorkerOutput
+from forerun.host.step import Phase, Prices, SpecMetadata, StepShape, Work, WorkerOutput
 from forerun.host.updates import RequestUpdate
 from forerun.kernels.layout import RowLayout, TreeMask
 
@@ -26,6 +26,7 @@ __all__ = [
     "Drafts",
     "FeatureLayer",
     "Phase",
+    "Prices",
     "Ranks",
     "RequestTable",
     "RequestUpdate",

@@ -112,6 +112,7 @@ def lay_out_step(requests: RequestTable, shape: StepShape, work: Tensor) -> Spec
         draft_len=shape.draft_len,
         defers=shape.defers,
         request_ids=shape.request_ids,
+        prices=shape.prices,
     )
 
 

@@ -78,6 +78,7 @@ class WorkerNeeds:
         prefix_lookahead: How many tokens past a position its drafter cells depend on. A prefix
             cache must match those too. None says that the worker has to see every row itself.
         thinking_tokens: The tokens that begin and end a thinking phase, if acceptance follows it.
+        takes_prices: Whether, given `Prices`, it drafts only as much as pays.
     """
 
     max_drafts: int = 0
@@ -88,3 +89,4 @@ class WorkerNeeds:
     lookahead_cells: int = 0
     prefix_lookahead: int | None = None
     thinking_tokens: tuple[int, int] | None = None
+    takes_prices: bool = False

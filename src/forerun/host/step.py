@@ -45,6 +45,20 @@ class Work(NamedTuple):
         return self.num_rows - 1 if self.phase == Phase.DECODE else 0
 
 
+class Prices(NamedTuple):
+    """What drafting costs, as the tokens that the batch would emit in that time.
+
+    A step has prices only where reading its tensors is free: on a CPU, and outside graphs.
+
+    Attributes:
+        level: Of drafting one level deeper.
+        draft: Of verifying one more draft.
+    """
+
+    level: float
+    draft: float
+
+
 class StepShape(NamedTuple):
     """All that the host knows of a step, and all that its shapes and launches depend on.
 
@@ -54,6 +68,7 @@ class StepShape(NamedTuple):
         draft_len: How deep to draft for the next step. At 0, a worker only keeps its state valid.
         defers: Whether a worker may put off even that, until a step that doesn't defer.
         request_ids: Whose `work` it is, if a `Speculator` planned the step.
+        prices: For a worker that `takes_prices`. It may then read the step's tensors.
     """
 
     work: tuple[Work, ...]
@@ -61,6 +76,7 @@ class StepShape(NamedTuple):
     draft_len: int
     defers: bool
     request_ids: tuple[Hashable, ...] = ()
+    prices: Prices | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +84,7 @@ class SpecMetadata:
     """A planned step over B requests, T rows and R rows of logits. `plan_step` makes it.
 
     Attributes:
-        work, draft_len, defers, request_ids: As in `StepShape`.
+        work, draft_len, defers, request_ids, prices: As in `StepShape`.
         layout: The rows of the target's pass.
         phases: [B], each request's `Phase`.
         backlogs: [B], each request's `Work.backlog`.
@@ -98,6 +114,7 @@ class SpecMetadata:
     forced_acceptance: float | None = None
     verdict: tuple[Tensor, Tensor] | None = None
     request_ids: tuple[Hashable, ...] = ()
+    prices: Prices | None = None
 
     @property
     def slots(self) -> Tensor:

@@ -1,7 +1,7 @@
 """Running Llama-style decoder layers in four matrix products and a few fused kernels."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -57,9 +57,9 @@ class FusedLayer(nn.Module):
         # Not the module itself, whose weights would then have a second name.
         self._own_feed_forward = mlp.__call__
 
-    def refresh(self) -> None:
-        for projection in (self._qkv, self._output, *self._feed_forward):
-            projection.refresh()
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        return self._qkv, self._output, *self._feed_forward
 
     def heads(
         self, hidden: Tensor, rotation: tuple[Tensor, Tensor]
@@ -106,9 +106,20 @@ def speed_up(model: nn.Module, rights: Rights = _OUR_OWN) -> None:
 
 def refresh(modules: Iterable[nn.Module]) -> None:
     """Renews what `speed_up` derived from the weights of these modules."""
+    for projection in _projections(modules):
+        projection.refresh()
+
+
+def quantise(modules: Iterable[nn.Module]) -> None:
+    """Makes the matrices that `speed_up` found in these modules run in int8, where they can."""
+    for projection in _projections(modules):
+        projection.quantise()
+
+
+def _projections(modules: Iterable[nn.Module]) -> Iterator[Projection]:
     for module in modules:
         if isinstance(module, PackedLinear | FusedLayer):
-            module.refresh()
+            yield from module.projections
 
 
 def _norm_of(norm: Any) -> tuple[Tensor, float]:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from forerun.models.int8 import Int8Matrix
 from forerun.models.internals import forward_hooks
 
 # Below this, the call costs more than the product.
@@ -31,7 +32,7 @@ class Projection:
 
     def __init__(self, linears: Sequence[Any], rights: Rights) -> None:
         self._parts = [(linear.weight, linear.bias) for linear in linears]
-        self._packed: _PackedMatrix | None = None
+        self._packed: _PackedMatrix | Int8Matrix | None = None
         weights, biases = zip(*self._parts, strict=True)
         sizes = [len(weight) for weight in weights]
         if _gains_by_packing(weights):
@@ -69,6 +70,16 @@ class Projection:
             if not isinstance(weights[0], PackedWeight):
                 self._packed.write(_join(weights))
 
+    def quantise(self) -> None:
+        """From now on runs in int8, if the device has the kernels and the matrix is large."""
+        weights, biases = zip(*self._parts, strict=True)
+        is_large = sum(weight.numel() for weight in weights) >= MIN_PACKED_WEIGHTS
+        if is_large and Int8Matrix.takes(weights[0]):
+            self._packed, self._bias = Int8Matrix(_join(weights)), _join_biases(biases)
+            for weight in weights:
+                if isinstance(weight, PackedWeight):
+                    weight._matrix = self._packed
+
 
 class _PackedMatrix:
     """An [out, in] matrix in oneDNN's layout. torch has only private operators for that."""
@@ -100,7 +111,7 @@ class PackedWeight(nn.Parameter):
     `weight[0]` or `weight.detach()`, is a view of that copy.
     """
 
-    _matrix: _PackedMatrix
+    _matrix: _PackedMatrix | Int8Matrix
     _rows: slice
     _VALUES = frozenset(("data", "T", "mT", "H", "mH", "real"))
     _METADATA = frozenset(
@@ -148,15 +159,12 @@ class PackedLinear(nn.Module):
 
     def __init__(self, linear: nn.Linear, rights: Rights) -> None:
         super().__init__()
-        self._projection = Projection([linear], rights)
+        self.projections = (Projection([linear], rights),)
         self.in_features, self.out_features = linear.in_features, linear.out_features
         self.weight, self.bias = linear.weight, linear.bias
 
-    def refresh(self) -> None:
-        self._projection.refresh()
-
     def forward(self, rows: Tensor) -> Tensor:
-        return self._projection(rows)
+        return self.projections[0](rows)
 
 
 def is_unaltered(module: nn.Module) -> bool:

@@ -2,6 +2,7 @@
 
 from forerun.workers.base import SpecWorkerBase, phase
 from forerun.workers.chain import ChainBuilder
+from forerun.workers.draft_target import DraftTargetWorker
 from forerun.workers.drafting import DraftingWorker, DraftStep
 from forerun.workers.dspark import DSparkWorker
 from forerun.workers.mtp import mtp_worker
@@ -25,6 +26,7 @@ __all__ = [
     "ChainBuilder",
     "DSparkWorker",
     "DraftStep",
+    "DraftTargetWorker",
     "DrafterLoader",
     "DraftingWorker",
     "MTPEagleDynamicTreeWorker",

@@ -7,13 +7,19 @@ from torch import Tensor
 
 from forerun.drafters.formats.base import LayerSpec, StoredDrafter, TargetParts
 from forerun.drafters.formats.distilled import StoredDistilled
+from forerun.drafters.formats.draft_model import StoredDraftModel
 from forerun.drafters.formats.dspark import StoredDSpark
 from forerun.drafters.formats.mtp import StoredMTP
 
 __all__ = ["LayerSpec", "StoredDrafter", "TargetParts", "build_drafter", "open_drafter"]
 
 # The first that recognises a checkpoint reads it.
-FORMATS: tuple[type[StoredDrafter], ...] = (StoredDistilled, StoredDSpark, StoredMTP)
+FORMATS: tuple[type[StoredDrafter], ...] = (
+    StoredDistilled,
+    StoredDSpark,
+    StoredDraftModel,
+    StoredMTP,
+)
 
 
 def open_drafter(

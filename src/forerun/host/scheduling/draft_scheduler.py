@@ -8,7 +8,7 @@ from forerun.host.graphs import round_up
 from forerun.host.parallel.ranks import Ranks
 from forerun.host.protocols import WorkerNeeds
 from forerun.host.scheduling.acceptance import AcceptanceModel, Sample
-from forerun.host.step import Phase, SpecMetadata, StepShape, WorkerOutput
+from forerun.host.step import Phase, Prices, SpecMetadata, StepShape, WorkerOutput
 
 StepCost = Callable[[int, int, int], float]
 """The time of a step, in any unit, from its requests, its verified drafts and its draft depth.
@@ -58,6 +58,9 @@ class DraftScheduler:
             self._schedule = {config.max_concurrency: needs.max_depth}
         self._model = AcceptanceModel(needs)
         self._best_plans: dict[int, DraftPlan] = {}
+        # A graph can't stop early, and ranks might not stop together.
+        self._sets_prices = needs.takes_prices and not for_graphs and ranks is None
+        self._prices: dict[int, Prices] = {}
         self._steps_observed = 0
         # The last step's drafts, by slot.
         self._unjudged: dict[int, Sample] = {}
@@ -65,8 +68,7 @@ class DraftScheduler:
 
     @staticmethod
     def is_adaptive(config: DecodingConfig, needs: WorkerNeeds) -> bool:
-        is_manual = config.draft_len_schedule is not None or config.max_concurrency is not None
-        return config.adaptive_draft_len and needs.max_depth > 0 and not is_manual
+        return config.is_adaptive and needs.max_depth > 0
 
     def plan(self, batch: int) -> DraftPlan:
         """The plan for a step of that many requests."""
@@ -78,6 +80,10 @@ class DraftScheduler:
             return DraftPlan(self._max_depth, None)
         plan = self._adapt(round_up(batch) if self._for_graphs else batch, self._cost)
         return self._ranks.broadcast(plan) if self._ranks else plan
+
+    def prices(self, batch: int) -> Prices | None:
+        """What drafting costs under the last plan for that batch, if the worker takes prices."""
+        return self._prices.get(batch)
 
     def observe(self, step: SpecMetadata | StepShape, output: WorkerOutput) -> None:
         """Learns from a finished step. This reads from the device."""
@@ -133,6 +139,12 @@ class DraftScheduler:
             for budget, drafts, gain in zip(budgets, *forecast, strict=True):
                 if (rate := (batch + gain) / cost(batch, round(drafts), depth)) > best_rate:
                     best, best_rate = DraftPlan(depth, budget), rate
+        if self._sets_prices:
+            drafts, deepest = max(best.draft_budget or 0, batch), self._max_depth
+            shallow = cost(batch, drafts, 1)
+            level = (cost(batch, drafts, deepest) - shallow) / max(deepest - 1, 1)
+            draft = (shallow - cost(batch, 0, 1)) / drafts
+            self._prices[batch] = Prices(level * best_rate, draft * best_rate)
         return best
 
     def _round_budget(self, budget: int, batch: int) -> int:
