@@ -24,8 +24,8 @@ from forerun.host import (
     lay_out_step,
     shape_step,
 )
-from forerun.host.plan import split_budget
 from forerun.host.updates import ReadBack, divide_output
+from forerun.kernels.step import split_budget
 from forerun.kernels.upload import upload
 from forerun.workers import SpecWorkerBase, get_spec_worker
 
@@ -285,9 +285,8 @@ class Speculator:
         """A CPU's attention pays for a request's bound on rows, and reading the split is free."""
         if budget >= sum(item.num_drafts for item in work):
             return work
-        fitted = shape_step(self.table, work).work
-        slots, offered = torch.tensor([(item.slot, item.num_drafts) for item in fitted]).T
-        counts = split_budget(self.table.draft_survival[slots], offered, budget).tolist()
+        fitted, survival = shape_step(self.table, work).work, self.table.draft_survival
+        counts = split_budget(torch.tensor(fitted), survival, survival.shape[1], budget).tolist()
         return [
             item._replace(num_rows=item.num_rows - item.num_drafts + count)
             for item, count in zip(work, counts, strict=True)

@@ -11,7 +11,7 @@ from forerun import SamplingParams
 from forerun.checkpoints.target import Target
 from forerun.host import DraftPlan, Phase
 from forerun.workers.chain import MIN_SCORING_TEMPERATURE
-from forerun.workers.tree import NGRAM_SIZE, ngram_weight
+from forerun.workers.tree import NGRAM_SIZE, NGRAM_WEIGHT
 from tests.models import (
     GEOMETRY,
     VOCAB,
@@ -133,7 +133,7 @@ def children_by(logits_after, sequence, grafts, width=3):
         ranked = dict(sorted(enumerate(chances), key=lambda child: -child[1])[:width])
         length, place = longest_match(sequence, (sequence + path)[-NGRAM_SIZE:])
         if grafts and length:
-            share = float(ngram_weight(torch.tensor(length)))
+            share = NGRAM_WEIGHT[0] * length + NGRAM_WEIGHT[1]
             ranked = {token: chance * (1 - share) for token, chance in ranked.items()}
             ranked[sequence[place]] = ranked.get(sequence[place], 0) + share
         return dict(sorted(ranked.items(), key=lambda child: -child[1]))

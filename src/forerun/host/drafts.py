@@ -38,14 +38,14 @@ class Drafts:
                 the draft scheduler goes by running acceptance alone.
         """
         batch, size = tokens.shape
-        if confidence is None:
-            confidence = torch.full((batch, size), 0.5, device=tokens.device)
         parents = torch.arange(size, device=tokens.device).expand(batch, size)
-        return cls(tokens, parents, (confidence * (tokens >= 0)).cumprod(1), logits)
+        chances = torch.where(tokens >= 0, 0.5 if confidence is None else confidence, 0.0)
+        return cls(tokens, parents, chances.cumprod(1), logits)
 
     @classmethod
     def none(cls, batch: int, device: torch.device) -> "Drafts":
-        return cls.chain(torch.empty((batch, 0), dtype=torch.long, device=device))
+        nothing = torch.empty((batch, 0), dtype=torch.long, device=device)
+        return cls(nothing, nothing, nothing.float())
 
     @property
     def counts(self) -> Tensor:

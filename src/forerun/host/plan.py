@@ -1,17 +1,15 @@
 """From the host's schedule to a step's tensors."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from forerun.host.drafts import Drafts
 from forerun.host.requests import RequestTable
 from forerun.host.step import MAX_BACKLOG, Phase, SpecMetadata, StepShape, Work
-from forerun.kernels.layout import RowLayout, TreeMask
-from forerun.kernels.tree import tree_ancestors
+from forerun.kernels.step import lay_out_rows, split_budget
+from forerun.kernels.step.types import StepSizes
 
 
 def plan_step(
@@ -67,72 +65,28 @@ def lay_out_step(requests: RequestTable, shape: StepShape, work: Tensor) -> Spec
     Args:
         work: [B, 5], each request's real `Work`, within the bounds of `shape`.
     """
-    needs = requests.needs
-    slots, phases, starts, row_counts, backlogs = work.T.contiguous()
-    decodes = phases == Phase.DECODE
-    offered = (row_counts - 1) * decodes
-    drafts, counts = _drafts_to_verify(requests, shape, slots, offered)
-    row_counts = row_counts - offered + counts
-
-    row_limits = tuple(item.num_rows for item in shape.work)
-    num_rows = sum(item.num_rows - item.num_drafts for item in shape.work) + shape.num_drafts
-    layout = RowLayout(slots, offsets_of(row_counts), starts, row_limits, num_rows)
-    input_ids = requests.tokens[slots[layout.requests], layout.cells]
-    position_ids = layout.cells
-    if shape.num_drafts:
-        nodes = layout.row_indices * decodes[layout.requests]
-        node_tokens = F.pad(drafts.tokens, (1, 0))[layout.requests, nodes]
-        input_ids = torch.where(nodes > 0, node_tokens.clamp(0, requests.vocab_size - 1), input_ids)
-        if needs.branches:
-            parents = F.pad(drafts.parents, (1, 0), value=-1)
-            ancestors = tree_ancestors(parents, needs.max_depth)[layout.requests, nodes]
-            position_ids = position_ids - nodes + ancestors.sum(1) - 1
-            tree_starts = torch.where(decodes, starts, starts + row_counts)
-            layout = replace(layout, tree=TreeMask(tree_starts, ancestors))
-
-    # The rows that need logits are the end of each request's, so a layout of their own finds them.
-    logits = RowLayout(
-        slots,
-        offsets_of(counts + 1),
-        starts=layout.last_rows - counts,
-        row_limits=tuple(item.num_drafts + 1 for item in shape.work),
-        num_rows=len(shape.work) + shape.num_drafts,
+    needs, limits = requests.needs, [item.num_drafts for item in shape.work]
+    sizes = StepSizes(
+        row_limits=tuple(item.num_rows for item in shape.work),
+        num_rows=sum(item.num_rows for item in shape.work) - sum(limits) + shape.num_drafts,
+        width=max(limits),
+        num_drafts=shape.num_drafts,
+        tree_depth=needs.max_depth if needs.branches else 0,
+        vocab_size=requests.vocab_size,
     )
+    work, counts = work.contiguous(), None
+    if shape.num_drafts < sum(limits):
+        counts = split_budget(work, requests.draft_survival, sizes.width, shape.num_drafts)
+    rows = lay_out_rows(work, counts, requests.tokens, requests.waiting_drafts, sizes)
     return SpecMetadata(
         requests=requests,
         work=shape.work,
-        layout=layout,
-        phases=phases,
-        backlogs=backlogs,
-        input_ids=input_ids,
-        position_ids=position_ids,
-        logit_rows=logits.cells,
-        logit_offsets=logits.offsets,
-        drafts=drafts,
+        **rows._asdict() | {"drafts": Drafts(*rows.drafts)},
         draft_len=shape.draft_len,
         defers=shape.defers,
         request_ids=shape.request_ids,
         prices=shape.prices,
     )
-
-
-def split_budget(survival: Tensor, counts: Tensor, budget: int) -> Tensor:
-    """[B], how many of its first `counts` [B] drafts each request has among the likeliest.
-
-    Args:
-        survival: [B, N].
-    """
-    indices = torch.arange(survival.shape[1], device=survival.device)
-    # Ties go to the earlier draft, so that a draft's fate never hangs on those after it.
-    offered = survival.masked_fill(indices >= counts[:, None], -1).T.flatten()
-    chosen = offered.argsort(descending=True, stable=True)[:budget]
-    is_real = offered[chosen] >= 0
-    return torch.zeros_like(counts).index_add(0, chosen % len(counts), is_real.long())
-
-
-def offsets_of(counts: Tensor) -> Tensor:
-    """[B + 1], where each of B packed runs begins, and where the last ends."""
-    return F.pad(counts.cumsum(0), (1, 0))
 
 
 def _fit(work: Work, requests: RequestTable, most_drafts: int) -> Work:
@@ -147,19 +101,3 @@ def _fit(work: Work, requests: RequestTable, most_drafts: int) -> Work:
     if work.num_rows > room:
         raise ValueError(f"{work} leaves no room within max_seq_len={requests.max_seq_len}")
     return work
-
-
-def _drafts_to_verify(
-    requests: RequestTable, shape: StepShape, slots: Tensor, counts: Tensor
-) -> tuple[Drafts, Tensor]:
-    """The likeliest of each request's first `counts` [B] drafts, and how many those are."""
-    limits = [item.num_drafts for item in shape.work]
-    width = max(limits)
-    indices = torch.arange(width, device=slots.device)
-    survival = requests.draft_survival[slots, :width]
-    if shape.num_drafts < sum(limits):
-        counts = split_budget(survival, counts, shape.num_drafts)
-    dropped = indices >= counts[:, None]
-    tokens = requests.draft_tokens[slots, :width].masked_fill(dropped, -1)
-    parents = requests.draft_parents[slots, :width]
-    return Drafts(tokens, parents, survival.masked_fill(dropped, 0)), counts

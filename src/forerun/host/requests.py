@@ -10,6 +10,7 @@ from forerun.config import SamplingParams
 from forerun.host.parallel.ranks import Ranks
 from forerun.host.protocols import WorkerNeeds
 from forerun.kernels.devices import check_device
+from forerun.kernels.step import DraftTensors
 from forerun.kernels.verify import SamplingBatch, TokenCounts
 
 
@@ -24,7 +25,7 @@ class RequestTable:
         tokens: [slots, max_seq_len + 1], each prompt and then its output. Since a prompt is here
             whole, a drafter finds the token that follows an unfinished chunk. The last column
             takes unwanted writes.
-        draft_tokens, draft_parents, draft_survival: [slots, max drafts], the drafts that wait.
+        draft_tokens, draft_parents, draft_survival: [slots, max drafts], the `waiting_drafts`.
         shared_cells: [slots], the cells that came from a prefix cache, and must not be written.
         thinking: [slots] bool, whether a request is inside a thinking phase.
         buffers: Every slot-indexed tensor, by name.
@@ -60,6 +61,9 @@ class RequestTable:
         self.draft_tokens = self.buffer("draft_tokens", (needs.max_drafts,), torch.long).fill_(-1)
         self.draft_parents = self.buffer("draft_parents", (needs.max_drafts,), torch.long)
         self.draft_survival = self.buffer("draft_survival", (needs.max_drafts,), torch.float32)
+        self.waiting_drafts = DraftTensors(
+            self.draft_tokens, self.draft_parents, self.draft_survival
+        )
         self.shared_cells = self.buffer("shared_cells", (), torch.long)
         self.thinking = self.buffer("thinking", (), torch.bool)
 

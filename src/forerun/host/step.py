@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import NamedTuple
 
 from torch import Tensor
@@ -10,19 +9,9 @@ from torch import Tensor
 from forerun.host.drafts import Drafts
 from forerun.host.requests import RequestTable
 from forerun.kernels.layout import RowLayout
+from forerun.kernels.step import Phase as Phase
 
 MAX_BACKLOG = 32
-
-
-class Phase(IntEnum):
-    PADDING = 0
-    """Fills a batch. It uses the padding slot and one row, and emits nothing."""
-    CHUNK = 1
-    """A part of a prompt that isn't its end. It emits nothing."""
-    LAST_CHUNK = 2
-    """The end of a prompt, or all of it. It emits the first token."""
-    DECODE = 3
-    """The newest token and then drafts. It emits at least one token."""
 
 
 class Work(NamedTuple):
@@ -88,6 +77,7 @@ class SpecMetadata:
         layout: The rows of the target's pass.
         phases: [B], each request's `Phase`.
         backlogs: [B], each request's `Work.backlog`.
+        first_positions: [B], of the first token that each request can emit.
         input_ids, position_ids: [T], the target's inputs.
         logit_rows: [R], the rows that need logits: a chunk's last, and all that decode.
         logit_offsets: [B + 1], how those divide among the requests.
@@ -103,6 +93,7 @@ class SpecMetadata:
     layout: RowLayout
     phases: Tensor
     backlogs: Tensor
+    first_positions: Tensor
     input_ids: Tensor
     position_ids: Tensor
     logit_rows: Tensor

@@ -66,6 +66,11 @@ class RowLayout:
         offsets = torch.arange(0, (batch + 1) * rows_each, rows_each, device=slots.device)
         return cls(slots, offsets, starts, (rows_each,) * batch, batch * rows_each, tree)
 
+    def knowing(self, **derived: Tensor) -> "RowLayout":
+        """Takes some of the properties below from a caller that has them already."""
+        vars(self).update(derived)
+        return self
+
     @cached_property
     def row_counts(self) -> Tensor:
         """[B], each request's number of rows."""
@@ -155,3 +160,8 @@ class RowLayout:
         positions = visible.cumsum(-1)
         own_positions = (visible & (cells <= own_cells)).sum(-1, keepdim=True)
         return visible & (own_positions - positions < window)
+
+
+def offsets_of(counts: Tensor) -> Tensor:
+    """[B + 1], where each of B packed runs begins, and where the last ends."""
+    return F.pad(counts.cumsum(0), (1, 0))

@@ -1,10 +1,11 @@
 """The base of every worker: whatever a subclass does, the host gets its metadata back."""
 
 from abc import ABCMeta, abstractmethod
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import nvtx
+import torch
 from torch import Tensor, nn
 
 from forerun.config import DecodingConfig
@@ -18,7 +19,7 @@ Config = TypeVar("Config", bound=DecodingConfig)
 
 def phase(name: str) -> AbstractContextManager[Any]:
     """An NVTX range, which marks a part of the step in a profiler's timeline."""
-    return nvtx.annotate(name, domain="forerun")
+    return nullcontext() if torch.compiler.is_compiling() else nvtx.annotate(name, domain="forerun")
 
 
 def require_config(config: Config, kind: type[Config], mode: str | None = None) -> Config:

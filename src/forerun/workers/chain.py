@@ -1,5 +1,7 @@
 """Drawing a chain of drafts, one position at a time."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -14,13 +16,12 @@ from forerun.workers.step import Accepted
 MIN_SCORING_TEMPERATURE = 0.6
 
 
-def scoring_temperatures(step: SpecMetadata) -> Tensor:
-    """[B], the temperatures at which draft probabilities best predict acceptance."""
-    return step.requests.sampling.temperature[step.slots].clamp(min=MIN_SCORING_TEMPERATURE)
-
-
 class ChainBuilder:
-    """Collects a step's drafts, with what their verification and scheduling need."""
+    """Collects a step's drafts, with what their verification and scheduling need.
+
+    Attributes:
+        positions: [1 + draft_len, B], of each request's newest token and then of its drafts.
+    """
 
     def __init__(
         self,
@@ -29,7 +30,9 @@ class ChainBuilder:
         step: SpecMetadata,
         vocab: DraftVocab | None = None,
     ) -> None:
-        self._config, self._ends, self._step, self._vocab = config, accepted.ends, step, vocab
+        self._config, self._step, self._vocab = config, step, vocab
+        depths = torch.arange(step.draft_len + 1, device=step.slots.device)
+        self.positions = accepted.ends + depths[:, None]
         self._tokens: list[Tensor] = []
         self._logits: list[Tensor] = []
         self._confidences: list[Tensor] = []
@@ -45,20 +48,26 @@ class ChainBuilder:
         tokens = sample_drafts(
             logits,
             step.requests.sampling,
-            self._ends + (depth + 1),
+            self.positions[depth + 1],
             self._config.method,
             slots=step.slots,
             draft_vocab=self._vocab,
             depth=depth,
         ).long()
         if confidence is None and self._config.adaptive_draft_len:
-            confidence = top_tokens(logits, scoring_temperatures(step), 1)[1][:, 0]
+            confidence = top_tokens(logits, self._temperatures, 1)[1][:, 0]
         if confidence is not None:
             self._confidences.append(confidence)
         if self._config.method != "match":
             self._logits.append(logits)
         self._tokens.append(tokens)
         return tokens
+
+    @cached_property
+    def _temperatures(self) -> Tensor:
+        """[B], at which draft probabilities best predict acceptance."""
+        own = self._step.requests.sampling.temperature[self._step.slots]
+        return own.clamp(min=MIN_SCORING_TEMPERATURE)
 
     def drafts(self) -> Drafts | None:
         if not self._tokens:

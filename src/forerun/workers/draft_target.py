@@ -8,7 +8,7 @@ from torch import Tensor
 from forerun.config import DraftTargetDecodingConfig
 from forerun.drafters import DraftModel
 from forerun.host import Drafts, Phase, RowLayout, WorkerNeeds
-from forerun.host.plan import offsets_of
+from forerun.kernels.layout import offsets_of
 from forerun.kernels.verify import DraftVocab
 from forerun.workers.base import require_config
 from forerun.workers.best_first import grow_best_first

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from forerun.config import MTPDecodingConfig
 from forerun.drafters import MTPDrafter
-from forerun.host import Drafts, RowLayout, TreeMask, WorkerNeeds
+from forerun.host import Drafts, WorkerNeeds
+from forerun.kernels.growth import extend_mask
 from forerun.workers.base import require_config
 from forerun.workers.drafting import DraftingWorker, DraftStep
 from forerun.workers.mtp_eagle import EagleDrafter, catch_up
@@ -56,14 +57,11 @@ class TreeLevels:
 
     def __init__(self, step: DraftStep, starts: Tensor) -> None:
         self._step, self._starts = step, starts
-        self._ancestors = torch.empty((len(starts), 1, 0), dtype=torch.bool, device=starts.device)
+        self._ancestors = starts.new_empty(len(starts), 0, dtype=torch.bool)
 
     def descend(self, sources: Tensor) -> Tensor:
         """Points attention at the children of `sources` [B, F]. Returns their positions [B * F]."""
-        (batch, width), cached_nodes = sources.shape, self._ancestors.shape[2]
-        itself = torch.eye(width, dtype=torch.bool, device=sources.device).expand(batch, -1, -1)
-        self._ancestors = torch.cat([select(self._ancestors, sources), itself], dim=2)
-        mask = TreeMask(self._starts, self._ancestors.flatten(0, 1))
-        step, cells = self._step, self._starts + cached_nodes
-        step.attn.layout = RowLayout.uniform(step.slots, cells, width, mask)
-        return (self._starts + cached_nodes // width).repeat_interleave(width)
+        layout, positions = extend_mask(self._step.slots, self._starts, self._ancestors, sources)
+        assert layout.tree is not None
+        self._step.attn.layout, self._ancestors = layout, layout.tree.ancestors
+        return positions

@@ -57,7 +57,7 @@ def eagle_chain(
     for depth in range(step.draft_len):
         tokens = chain.draw(head(hidden))
         if depth + 1 < step.draft_len:
-            positions = step.accepted.ends + depth
+            positions = chain.positions[depth]
             step.attn.layout = RowLayout.uniform(step.slots, positions, 1)
             hidden = drafter(tokens, hidden, positions, step.attn)
     return chain.drafts()

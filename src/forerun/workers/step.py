@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from forerun.config import DecodingConfig
-from forerun.host import AttentionMetadata, Drafts, Phase, SpecMetadata, WorkerOutput
+from forerun.host import AttentionMetadata, Drafts, SpecMetadata, WorkerOutput
+from forerun.kernels.step import DraftTensors, emit_tokens, stage_drafts
 from forerun.kernels.verify import DraftVocab, RelaxedAcceptance, VerifyOutput, verify
 from forerun.workers.base import phase
 
@@ -18,14 +19,16 @@ class Accepted:
     """The outcome of verification.
 
     Attributes:
-        lengths: [B], the number of emitted tokens; 0 for padding and for an unfinished prompt.
+        tokens, lengths, error: As in `verified`, but padding and unfinished prompts emit nothing.
         kept_rows: [B], how many of a request's rows in the target's pass stay in its sequence.
         ends: [B], the position of its newest token: the first that the target hasn't kept.
         newest: [B], that token.
     """
 
     verified: VerifyOutput
+    tokens: Tensor
     lengths: Tensor
+    error: Tensor
     kept_rows: Tensor
     ends: Tensor
     newest: Tensor
@@ -45,10 +48,8 @@ def accept(
     """
     requests, layout = step.requests, step.layout
     with phase("verify"):
-        decodes = step.phases == Phase.DECODE
-        first_positions = layout.starts + torch.where(decodes, 1, layout.row_counts)
         if step.verdict is None:
-            verified = _verify(config, logits, step, first_positions, draft_vocab)
+            verified = _verify(config, logits, step, draft_vocab)
         else:
             verified = _follow_verdict(step, *step.verdict)
         if requests.ranks is not None:
@@ -56,21 +57,15 @@ def accept(
             agreed = requests.ranks.agree(*fields.values())
             verified = VerifyOutput(**dict(zip(fields, agreed, strict=True)))
 
-        lengths = verified.lengths * (step.phases >= Phase.LAST_CHUNK)
-        depths = torch.arange(verified.tokens.shape[1], device=lengths.device)
         # Keyed by position, so a repeated step writes the same again.
-        columns = torch.where(depths < lengths[:, None], first_positions[:, None] + depths, -1)
-        requests.tokens[step.slots[:, None], columns] = verified.tokens.long()
-        kept_rows = torch.where(decodes, lengths, layout.row_counts)
-        ends = layout.starts + kept_rows
-        return Accepted(verified, lengths, kept_rows, ends, requests.tokens[step.slots, ends])
+        emitted = emit_tokens(verified, layout, step.phases, step.first_positions, requests.tokens)
+        return Accepted(verified, *emitted)
 
 
 def _verify(
     config: DecodingConfig,
     logits: Tensor,
     step: SpecMetadata,
-    first_positions: Tensor,
     draft_vocab: DraftVocab | None,
 ) -> VerifyOutput:
     requests, drafts = step.requests, step.drafts
@@ -84,7 +79,7 @@ def _verify(
         logits,
         drafts.tokens,
         requests.sampling,
-        first_positions,
+        step.first_positions,
         parents=drafts.parents if requests.needs.branches else None,
         draft_logits=draft_logits,
         method=config.method,
@@ -147,41 +142,32 @@ def commit(
     with phase("commit"):
         if drafts is None:
             drafts = Drafts.none(len(slots), slots.device)
-        emits = accepted.lengths > 0
-        silent = ~emits[:, None]
-        tokens = drafts.tokens.long().masked_fill(silent, -1)
-        survival = drafts.survival.float().nan_to_num(0).masked_fill(tokens < 0, 0)
-        parents = drafts.parents.long()
-        if requests.ranks is not None:
-            tokens, parents, survival = requests.ranks.agree(tokens, parents, survival)
-        drafts = Drafts(tokens, parents, survival, drafts.logits)
-        spare = (0, requests.needs.max_drafts - tokens.shape[1])
-        if spare[1] < 0:
+        if (size := drafts.tokens.shape[1]) > requests.needs.max_drafts:
             raise ValueError(
-                f"{tokens.shape[1]} drafts, but the worker's needs() allow "
-                f"{requests.needs.max_drafts}"
+                f"{size} drafts, but the worker's needs() allow {requests.needs.max_drafts}"
             )
-        writes = [
-            *state,
-            (requests.draft_tokens, F.pad(drafts.tokens, spare, value=-1)),
-            (requests.draft_parents, F.pad(drafts.parents, spare)),
-            (requests.draft_survival, F.pad(drafts.survival, spare)),
-        ]
+        raw = DraftTensors(drafts.tokens, drafts.parents, drafts.survival)
+        if requests.ranks is not None:
+            raw = DraftTensors(*requests.ranks.agree(*raw))
+        cleaned, next_new_tokens, store_drafts = stage_drafts(
+            raw, slots, accepted.lengths, accepted.newest, requests.waiting_drafts
+        )
+        writes = list(state)
         if drafts.logits is not None:
             shape = (requests.needs.max_drafts, drafts.logits.shape[2])
             drawn_from = requests.buffer("draft_logits", shape, drafts.logits.dtype)
-            writes.append((drawn_from[:, : tokens.shape[1]], drafts.logits))
+            writes.append((drawn_from[:, :size], drafts.logits))
         if verified.thinking is not None:
-            thinking = torch.where(emits, verified.thinking, requests.thinking[slots])
+            thinking = verified.thinking.where(accepted.lengths > 0, requests.thinking[slots])
             writes.append((requests.thinking, thinking))
         output = WorkerOutput(
-            new_tokens=verified.tokens.masked_fill(silent, -1),
+            new_tokens=accepted.tokens,
             new_tokens_lens=accepted.lengths,
             path=verified.path,
-            error=verified.error & emits,
+            error=accepted.error,
             verified_drafts=step.drafts,
-            next_drafts=drafts,
-            next_new_tokens=torch.cat([accepted.newest[:, None], drafts.tokens], dim=1),
+            next_drafts=Drafts(*cleaned, drafts.logits),
+            next_new_tokens=next_new_tokens,
             logprobs=verified.logprobs,
             top_tokens=verified.top_tokens,
             top_logprobs=verified.top_logprobs,
@@ -191,6 +177,7 @@ def commit(
         attn_metadata.commit_path(step.layout, verified.path)
 
         # Nothing below allocates.
+        store_drafts()
         if count_tokens:
             count_tokens()
         for buffer, rows in writes:

@@ -1,5 +1,5 @@
 """Finding the end of a sequence earlier in the same request."""
 
-from forerun.kernels.ngram.launch import ngram_lookup
+from forerun.kernels.ngram.launch import ngram_candidates, ngram_lookup
 
-__all__ = ["ngram_lookup"]
+__all__ = ["ngram_candidates", "ngram_lookup"]

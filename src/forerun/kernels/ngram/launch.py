@@ -1,4 +1,4 @@
-"""Launcher of the n-gram kernel."""
+"""Launchers of the n-gram kernels."""
 
 from torch import Tensor
 
@@ -29,3 +29,15 @@ def ngram_lookup(
     check_tensor("slots", slots, suffixes.shape[:1])
     check_tensor("lengths", lengths, slots.shape)
     return backend.choose(torch_backend, history).ngram_lookup(history, slots, lengths, suffixes)
+
+
+def ngram_candidates(
+    history: Tensor, slots: Tensor, lengths: Tensor, suffixes: Tensor, line: tuple[float, float]
+) -> tuple[Tensor, Tensor]:
+    """`ngram_lookup`, as `score_children` takes it: each successor's token and weight, [B * S].
+
+    Args:
+        line: The slope and the intercept that give a weight, if above 0, from a match's length.
+    """
+    kernels = backend.choose(torch_backend, history)
+    return kernels.ngram_candidates(history, slots, lengths, suffixes, line)

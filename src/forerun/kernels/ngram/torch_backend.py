@@ -18,3 +18,11 @@ def ngram_lookup(
     best = ((matched * width + indices) * (indices < lengths[:, None, None])).amax(-1)
     matched = best // width
     return matched, best % width * (matched > 0)
+
+
+def ngram_candidates(
+    history: Tensor, slots: Tensor, lengths: Tensor, suffixes: Tensor, line: tuple[float, float]
+) -> tuple[Tensor, Tensor]:
+    matched, successors = ngram_lookup(history, slots, lengths, suffixes)
+    weights = (line[0] * matched.flatten() + line[1]).clamp_(min=0)
+    return history[slots[:, None], successors].flatten(), weights

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from forerun.kernels.arguments import strided
+from forerun.kernels.small import small_kernel
 
 _TILE = tl.constexpr(1024)
 _MAX_SPLITS = tl.constexpr(32)
@@ -15,11 +16,40 @@ _TOKENS_PER_TEST = tl.constexpr(4)
 def ngram_lookup(
     history: Tensor, slots: Tensor, lengths: Tensor, suffixes: Tensor
 ) -> tuple[Tensor, Tensor]:
+    found = _search(history, slots, lengths, suffixes)
+    matched, successors = (found.new_empty(found.shape[:2]) for _ in range(2))
+    ngram_choose_kernel[matched.numel(),](
+        found=found, matched=matched, successors=successors, splits=found.shape[2], num_warps=1
+    )
+    return matched, successors
+
+
+def ngram_candidates(
+    history: Tensor, slots: Tensor, lengths: Tensor, suffixes: Tensor, line: tuple[float, float]
+) -> tuple[Tensor, Tensor]:
+    found = _search(history, slots, lengths, suffixes)
+    tokens = found.new_empty(found.shape[0] * found.shape[1])
+    weights = torch.empty_like(tokens, dtype=torch.float32)
+    ngram_candidate_kernel[found.shape[:2]](
+        found=found,
+        splits=found.shape[2],
+        history=history,
+        history_stride=history.stride(0),
+        token_stride=history.stride(1),
+        slots=slots.contiguous(),
+        slope=line[0],
+        intercept=line[1],
+        tokens=tokens,
+        weights=weights,
+        num_warps=1,
+    )
+    return tokens, weights
+
+
+def _search(history: Tensor, slots: Tensor, lengths: Tensor, suffixes: Tensor) -> Tensor:
     batch, num_suffixes, size = suffixes.shape
     splits = min(triton.cdiv(history.shape[1], _TILE.value), _MAX_SPLITS.value)
     found = history.new_empty(batch, num_suffixes, splits, dtype=torch.int64)
-    matched = found.new_empty(batch, num_suffixes)
-    successors = torch.empty_like(matched)
     ngram_search_kernel[batch, num_suffixes, splits](
         **strided(slots=slots, lengths=lengths),
         history=history,
@@ -32,10 +62,7 @@ def ngram_lookup(
         size=size,
         found=found,
     )
-    ngram_choose_kernel[batch * num_suffixes,](
-        found=found, matched=matched, successors=successors, splits=splits, num_warps=1
-    )
-    return matched, successors
+    return found
 
 
 @triton.jit(
@@ -91,8 +118,36 @@ def ngram_search_kernel(
 def ngram_choose_kernel(
     found: tl.tensor, matched: tl.tensor, successors: tl.tensor, splits: tl.tensor
 ) -> None:
-    """Takes the best of one suffix's splits."""
-    suffix, indices = tl.program_id(0).to(tl.int64), tl.arange(0, _MAX_SPLITS)
-    best = tl.max(tl.load(found + suffix * splits + indices, indices < splits, 0))
+    suffix = tl.program_id(0).to(tl.int64)
+    best = _best_split(found, suffix, splits)
     tl.store(matched + suffix, best >> 32)
     tl.store(successors + suffix, best.to(tl.int32))
+
+
+@small_kernel
+def ngram_candidate_kernel(
+    found: tl.tensor,
+    splits: tl.tensor,
+    history: tl.tensor,
+    history_stride: tl.tensor,
+    token_stride: tl.tensor,
+    slots: tl.tensor,
+    slope: tl.tensor,
+    intercept: tl.tensor,
+    tokens: tl.tensor,
+    weights: tl.tensor,
+) -> None:
+    request = tl.program_id(0).to(tl.int64)
+    suffix = request * tl.num_programs(1) + tl.program_id(1)
+    best, text = (
+        _best_split(found, suffix, splits),
+        history + tl.load(slots + request) * history_stride,
+    )
+    tl.store(tokens + suffix, tl.load(text + best.to(tl.int32) * token_stride))
+    tl.store(weights + suffix, tl.maximum(slope * (best >> 32).to(tl.float32) + intercept, 0.0))
+
+
+@triton.jit
+def _best_split(found: tl.tensor, suffix: tl.tensor, splits: tl.tensor) -> tl.tensor:
+    indices = tl.arange(0, _MAX_SPLITS)
+    return tl.max(tl.load(found + suffix * splits + indices, indices < splits, 0))
