@@ -69,6 +69,15 @@ def test_the_defaults_and_several_samples(llm):
     assert len({result.text for result in results}) == 3
 
 
+def test_the_tokenizers_end_token_and_the_generation_config_alone_end_a_turn(llm, monkeypatch):
+    # As with Qwen3.5, no config names the token that ends a turn.
+    monkeypatch.setattr(llm.target, "eos_token_ids", ())
+    monkeypatch.setattr(llm.target.config, "eos_token_id", 0)
+    monkeypatch.setattr(llm.target.model.generation_config, "top_k", 1)
+    [result] = LLM(llm.target, tokenizer=llm.tokenizer, max_seq_len=64).chat(QUESTION)
+    assert (result.text, result.finish_reason) == ("The capital of France is Paris.", "stop")
+
+
 def test_watching_shows_the_drafts(llm):
     updates = []
     with llm.watch(updates.append):

@@ -245,16 +245,19 @@ def interrupt():
     raise KeyboardInterrupt
 
 
-def check_interrupts(way, places, count):
-    # The two bystanders end by a stop string and by length, and one is preempted for pages.
-    llm = text_llm(max_seq_len=40, kv_cache_tokens=64, prefix_caching=False)
+def check_interrupts(way, places, count, worker="ngram"):
+    # The bystanders end by a stop string and by length. One has a grammar, and is preempted.
+    llm = text_llm(worker, max_seq_len=36, kv_cache_tokens=36, prefix_caching=False)
     letters = dict.fromkeys(TOKENIZER.encode("abcdef"), 50.0)
-    short = partial(SamplingParams, seed=1, max_tokens=4, logprobs=0, logit_bias=letters)
-    prompts = random_prompts([14, 15, 3])
-    stop = llm.generate(prompts[0], short())[0].text[1:3]
-    params = [short(stop=stop), short(presence_penalty=1), short(max_tokens=3)]
-    expected = [summary(result) for result in llm.generate(prompts, params)]
+    short = partial(SamplingParams, seed=1, max_tokens=6, logprobs=0, logit_bias=letters)
+    prompts = random_prompts([13, 14, 3])
+    stop = llm.generate(prompts[0], short())[0].text[3:6]
+    string = short(presence_penalty=1, json_schema={"type": "string", "pattern": "^(a[bc])*$"})
+    params = [short(stop=stop), string, short(max_tokens=3)]
+    results = llm.generate(prompts, params)
+    expected = [summary(result) for result in results]
     assert [reason for *_, reason in expected] == ["stop", "length", "length"]
+    assert results[1].stats.preemptions or worker != "ngram"
 
     def run(index):
         bystanders = [llm.submit(*request) for request in zip(prompts[:2], params, strict=False)]
@@ -311,5 +314,5 @@ def test_a_stream_that_is_collected_in_mid_step_harms_no_request():
 
 
 if __name__ == "__main__":
-    for way in (by_generate, by_stream):
-        print(way.__name__, check_interrupts(way, EVERYWHERE, 10**6), "lines")
+    for way, worker in [(by_generate, "ngram"), (by_stream, "tree")]:
+        print(way.__name__, worker, check_interrupts(way, EVERYWHERE, 10**6, worker), "lines")

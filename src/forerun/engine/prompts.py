@@ -41,7 +41,7 @@ def encode_text(tokenizer: Any, text: str) -> list[int]:
     """Adds the tokenizer's special tokens, unless the text begins with its own."""
     check_unicode(text)
     first = tokenizer.bos_token or getattr(tokenizer, "cls_token", None)
-    has_own = bool(first) and text.startswith(first)
+    has_own = first is not None and text.startswith(first)
     return tokenizer.encode(text, add_special_tokens=not has_own) if text else []
 
 
