@@ -115,6 +115,9 @@ def _plan_groups(
     groups, padded_rows = [], []
     for members, num_queries, num_cells in runs:
         size = members.stop - members.start
+        if heads == kv_heads and scratch[0].dtype == torch.bfloat16:
+            # PyTorch's bfloat16 attention takes five times as long for one row as for two.
+            num_queries = max(num_queries, 2)
         padded_rows += [num_queries] * size
         # A request with fewer rows repeats its last one.
         rows = layout.offsets[members, None] + torch.arange(num_queries, device=device)
