@@ -28,6 +28,9 @@ def test_two_gloo_ranks_agree_with_one_and_with_each_other(tmp_path):
     assert first["kv_heads"] == 1
     assert first["exact"] == json.loads(json.dumps(exact_runs(Target(tmp_path, device="cpu"))))
     assert sum(first["exact"]["tree simple"][1]) > 0
+    tokens, accepted = first["recycled"]
+    assert tokens == first["exact"]["tree simple"][0] * 2
+    assert accepted > 0
     assert first["widths"] == {"simple": 1 + 256, "filtered": 512}
     assert first["nan"] == ["error"] * 3
 

@@ -6,10 +6,18 @@ from pathlib import Path
 
 import torch
 
-from forerun import LLM, SamplingParams
+from forerun import LLM, NGramDecodingConfig, SamplingParams
 from forerun.checkpoints.target import Target
 from forerun.host import Ranks
-from tests.models import CONFIGS, dspark_drafter, mtp_drafter, random_prompts, token_ids
+from tests.models import (
+    CONFIGS,
+    FIXED,
+    TREE,
+    dspark_drafter,
+    mtp_drafter,
+    random_prompts,
+    token_ids,
+)
 
 VOCAB = 700
 PROMPTS = random_prompts([3, 20, 9], vocab=VOCAB)
@@ -54,6 +62,13 @@ def disturbed_run(target):
     return token_ids(llm.generate(PROMPTS, params)), log
 
 
+def recycled_run(target):
+    """These logits are joined in part, so the drafts differ from one rank's, but not the tokens."""
+    config = NGramDecodingConfig(is_public_pool=True, **TREE, **FIXED)
+    results = LLM(target, config, max_batch_size=3).generate(PROMPTS * 2, TRAFFIC["simple"] * 2)
+    return token_ids(results), sum(one.stats.accepted for one in results)
+
+
 def exchanged_widths(target):
     widths, gather, llm = {}, Ranks.gather, LLM(target)
     for name, params in TRAFFIC.items():
@@ -84,6 +99,7 @@ if __name__ == "__main__":
         "kv_heads": sharded.cache_shapes[0][0],
         "exact": exact_runs(sharded),
         "disturbed": disturbed_run(sharded),
+        "recycled": recycled_run(sharded),
         "widths": exchanged_widths(sharded),
         "nan": nan_in_one_shard(sharded),
     }

@@ -3,7 +3,13 @@ import random
 import pytest
 import torch
 
-from forerun.kernels.lookup import ScoredRows, grow_ngram_tree, pool_shape, recycle
+from forerun.kernels.lookup import (
+    ScoredRows,
+    grow_ngram_tree,
+    likeliest_tokens,
+    pool_shape,
+    recycle,
+)
 from forerun.kernels.lookup.pool import KEY, MASSES, STAMP, TOTAL
 from tests.kernels import lookup_oracle as oracle
 from tests.kernels.launches import capture, check_compiles_once, guarded
@@ -96,6 +102,17 @@ def test_steps_equal_the_oracle(device, is_public, alphabet, buckets, num_drafts
     assert is_public or not pools[1].any()
     names = ("depth", "width", "size", "longest_match")
     assert all(check_trees(pools, references, texts, **dict(zip(names, shape, strict=True))))
+
+
+def test_likeliest_tokens(device):
+    logits = torch.randperm(3000, generator=torch.Generator().manual_seed(0)).view(5, 600) / 16
+    logits[3, 3:], logits[4] = -torch.inf, torch.nan
+    with guarded():
+        tokens, probabilities = likeliest_tokens(logits.to(device))
+    best = logits[:4].sort(descending=True)
+    assert tokens[:3].tolist() == best.indices[:3, :8].tolist()
+    torch.testing.assert_close(probabilities[:4].cpu(), best.values[:, :8].softmax(1))
+    assert not probabilities[4].any()
 
 
 def text_tree(device, text, **shape):
