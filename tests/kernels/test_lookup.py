@@ -9,6 +9,7 @@ from forerun.kernels.lookup import (
     likeliest_tokens,
     pool_shape,
     recycle,
+    torch_backend,
 )
 from forerun.kernels.lookup.pool import KEY, MASSES, STAMP, TOTAL
 from tests.kernels import lookup_oracle as oracle
@@ -71,6 +72,9 @@ def check_trees(pools, references, texts, **shape):
     with guarded():
         trees = grow_ngram_tree(pools, *request_tensors(texts, pools.device), **shape)
     expected = [oracle.grow(*pair, **shape) for pair in zip(references, texts, strict=True)]
+    # The back ends agree even on padding, so they can be compared whole.
+    twins = torch_backend.grow_ngram_tree(pools.cpu(), *request_tensors(texts, "cpu"), **shape)
+    assert [each.tolist() for each in trees] == [each.tolist() for each in twins]
     assert [oracle.drafts_of(*each) for each in zip(*trees, strict=True)] == expected
     return expected
 
@@ -92,9 +96,12 @@ def test_steps_equal_the_oracle(device, is_public, alphabet, buckets, num_drafts
         columns, seen = random_step(rng, texts, alphabet, num_drafts)
         tensors = (torch.tensor(column, device=device) for column in columns)
         rows = ScoredRows(*(each if each.numel() else each.long() for each in tensors))
+        twin, on_cpu = pools.to("cpu", copy=True), ScoredRows(*(each.cpu() for each in rows))
+        torch_backend.recycle(twin, *request_tensors(texts, "cpu"), on_cpu)
         for _ in range(1 + (step == 2)):  # a repeat changes nothing
             with guarded():
                 recycle(pools, *request_tensors(texts, device), rows)
+        assert torch.equal(pools.cpu(), twin)
         seen = [[row for each in seen for row in each]] if is_public else seen
         for reference, each, slot in zip(references, seen, SLOTS, strict=False):
             reference.learn(each)
@@ -105,11 +112,11 @@ def test_steps_equal_the_oracle(device, is_public, alphabet, buckets, num_drafts
 
 
 def test_likeliest_tokens(device):
-    logits = torch.randperm(3000, generator=torch.Generator().manual_seed(0)).view(5, 600) / 16
+    logits = torch.randperm(3000, generator=torch.Generator().manual_seed(0)).view(5, 600) // 40 / 4
     logits[3, 3:], logits[4] = -torch.inf, torch.nan
     with guarded():
         tokens, probabilities = likeliest_tokens(logits.to(device))
-    best = logits[:4].sort(descending=True)
+    best = logits[:4].sort(descending=True, stable=True)
     assert tokens[:3].tolist() == best.indices[:3, :8].tolist()
     torch.testing.assert_close(probabilities[:4].cpu(), best.values[:, :8].softmax(1))
     assert not probabilities[4].any()

@@ -14,11 +14,12 @@ MAX_MATCH = 64
 
 
 def likeliest_tokens(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """The best tokens of each row of `logits` [R, V], for `ScoredRows`. Ties fall either way.
+    """The best tokens of each row of `logits` [R, V], for `ScoredRows`.
 
     Returns:
-        tokens: [R, CANDIDATES] int64, best first.
-        probabilities: [R, CANDIDATES] float32, the softmax over those alone; 0 where it has none.
+        tokens: [R, CANDIDATES] int64, best first. A tie takes the lowest id.
+        probabilities: [R, CANDIDATES] float32, the softmax over those alone. A NaN or infinite
+            logit has probability 0.
     """
     check_tensor("logits", logits, (None, None))
     if (missing := CANDIDATES - logits.shape[1]) > 0:

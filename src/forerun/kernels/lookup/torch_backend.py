@@ -18,13 +18,17 @@ from forerun.kernels.lookup.pool import (
     TOKEN_BITS,
     ScoredRows,
 )
+from forerun.kernels.tree.torch_backend import LOWEST, best_nodes
 
 TOKEN_MASK = 2**TOKEN_BITS - 1
 
 
 def likeliest_tokens(logits: Tensor) -> tuple[Tensor, Tensor]:
-    values, tokens = logits.topk(CANDIDATES)
-    return tokens, values.float().softmax(1).nan_to_num_(0)
+    # This is `top_tokens` without its softmax over whole rows, which takes a CPU most of its time.
+    values = logits.to(torch.float32, copy=True).nan_to_num_(LOWEST, LOWEST, LOWEST)
+    tokens = best_nodes(values, CANDIDATES)
+    best = values.gather(1, tokens)
+    return tokens, best.softmax(1) * (best > LOWEST)
 
 
 def recycle(pools: Tensor, history: Tensor, slots: Tensor, ends: Tensor, rows: ScoredRows) -> None:
@@ -60,9 +64,10 @@ def recycle(pools: Tensor, history: Tensor, slots: Tensor, ends: Tensor, rows: S
     tokens = torch.cat([old[..., :MASSES], new_tokens], 3)
     masses = _join_duplicates(tokens, torch.cat([kept[..., :-1], added[..., :-1]], 3))
     best = tokens.add(masses, alpha=2**TOKEN_BITS).topk(CANDIDATES).values
+    best *= best > TOKEN_MASK
     tail = torch.stack([kept[..., -1] + added[..., -1], keys, stamps], 3)
     entries = torch.cat([best & TOKEN_MASK, best >> TOKEN_BITS, tail], 3).int()
-    tables.entries[places.where(wins, unwanted)] = entries
+    tables.entries[places.where(wins, unwanted)] = entries * wins[..., None]
 
 
 def grow_ngram_tree(
@@ -103,6 +108,7 @@ def grow_ngram_tree(
             text.descend(level, tokens, sources)
 
     scores, sources, tokens = _fields(torch.cat(levels, 1))
+    sources *= scores > 0
     survival, kept = (each[:, :size] for each in scores.sort(descending=True, stable=True))
     new_rows = torch.arange(1, size + 1, device=device).expand_as(kept)
     # The root is the level before the first.

@@ -192,7 +192,8 @@ def write_entries_kernel(
     added = (tl.load(probabilities + sources) * _CERTAIN_MASS).to(tl.int32) * rate
     masses = tl.where(is_old, tl.load(entry + MASSES + columns) * keep, added) >> _RATE_BITS
     masses = tl.sum(tl.where(ids[:, None] == ids[None, :], masses[None, :], 0), 1)
-    best = largest(masses.to(tl.int64) << TOKEN_BITS | ids, CANDIDATES, CANDIDATES)
+    candidates = tl.where(masses > 0, masses.to(tl.int64) << TOKEN_BITS | ids, 0)
+    best = largest(candidates, CANDIDATES, CANDIDATES)
 
     tl.debug_barrier()  # every thread has read the entry
     if not is_written:
