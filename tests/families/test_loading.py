@@ -99,7 +99,9 @@ def test_a_checkpoint_that_lost_its_mtp_layer_says_so(published, tmp_path):
     with pytest.raises(ValueError, match=r"num_nextn_predict_layers=1 .* no MTP layer"):
         LLM(target, MTPDecodingConfig())
     with pytest.warns(UserWarning, match="no MTP layer: drafting with n-grams"):
-        assert default_config(target) == NGramDecodingConfig()
+        assert default_config(target) == NGramDecodingConfig(
+            use_dynamic_tree=True, max_draft_len=10
+        )
 
 
 def test_a_model_with_no_mtp_layer_is_told_what_to_do(published, tmp_path):
@@ -107,7 +109,9 @@ def test_a_model_with_no_mtp_layer_is_told_what_to_do(published, tmp_path):
     folder = write_one_file(tmp_path, tiny.config, tiny.target_tensors)
     for model in [folder, tiny.model, tiny_model()]:
         target = Target(model)
-        assert default_config(target) == NGramDecodingConfig()
+        assert default_config(target) == NGramDecodingConfig(
+            use_dynamic_tree=True, max_draft_len=10
+        )
         with pytest.raises(ValueError, match=r"no MTP layer: .*forerun distill"):
             LLM(target, MTPDecodingConfig())
 

@@ -14,7 +14,8 @@ from forerun.checkpoints.files import Checkpoint, read_json
 from forerun.checkpoints.quantisation import dequantise, fp8_block
 from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import read_tensors, tensor_files
-from forerun.config import DecodingConfig, NGramDecodingConfig, load_decoding_config
+from forerun.config import DecodingConfig, load_decoding_config
+from forerun.config.ngram import DEFAULT_NGRAM_TREE
 from forerun.drafters.formats import StoredDrafter, open_drafter
 from forerun.drafters.formats.distilled import StoredDistilled
 from forerun.drafters.formats.draft_model import StoredDraftModel
@@ -108,6 +109,6 @@ def default_config(target: Target, drafter: str | None = None) -> DecodingConfig
         # Fine-tuning often drops the MTP tensors, and leaves their number in the config.
         if own and (fault := own.disagreement()):
             warnings.warn(f"{fault}: drafting with n-grams", stacklevel=2)
-        return NGramDecodingConfig()
+        return DEFAULT_NGRAM_TREE
     options = {"decoding_type": stored.decoding_type, "speculative_model": drafter}
     return load_decoding_config(options | dict(stored.options))

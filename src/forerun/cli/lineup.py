@@ -7,6 +7,7 @@ from forerun.checkpoints.drafter import default_config
 from forerun.checkpoints.target import Target
 from forerun.cli.prompts import Prompt
 from forerun.config import DecodingConfig, NGramDecodingConfig
+from forerun.config.ngram import DEFAULT_NGRAM_TREE
 
 PLAIN = "plain"
 CHAT_TEMPLATE_ROOM = 512
@@ -52,7 +53,7 @@ def _candidates(target: Target, drafters: Sequence[str], usual: bool) -> list[Na
     candidates: list[NamedConfig] = []
     defaults = [default_config(target, drafter) for drafter in drafters]
     if usual:
-        candidates.append(("n-gram", NGramDecodingConfig()))
+        candidates.append(("n-gram", DEFAULT_NGRAM_TREE))
         defaults.insert(0, default_config(target))
     for config in defaults:
         if not isinstance(config, NGramDecodingConfig):
