@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.config import (
     DecodingConfig,
+    DFlashDecodingConfig,
     DraftTargetDecodingConfig,
     DSparkDecodingConfig,
+    Gemma4AssistantDecodingConfig,
     MTPDecodingConfig,
     NGramDecodingConfig,
     SamplingParams,
@@ -19,6 +21,7 @@ from forerun.workers import (
     DraftingWorker,
     DraftTargetWorker,
     DSparkWorker,
+    Gemma4AssistantWorker,
     MTPEagleDynamicTreeWorker,
     MTPEagleWorker,
     MTPWorker,
@@ -34,12 +37,15 @@ if TYPE_CHECKING:
 
 # The lazy names are left out, so that `from forerun import *` works without the hf extra.
 __all__ = [
+    "DFlashDecodingConfig",
     "DSparkDecodingConfig",
     "DSparkWorker",
     "DecodingConfig",
     "DraftTargetDecodingConfig",
     "DraftTargetWorker",
     "DraftingWorker",
+    "Gemma4AssistantDecodingConfig",
+    "Gemma4AssistantWorker",
     "MTPDecodingConfig",
     "MTPEagleDynamicTreeWorker",
     "MTPEagleWorker",

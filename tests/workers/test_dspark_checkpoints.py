@@ -74,8 +74,8 @@ def speculators(kind, layers=LAYERS, **options):
     return config, weights | {"d2t": torch.arange(16) * 2, "t2d": torch.arange(VOCAB) % 3 == 0}
 
 
-def z_lab():
-    config = LAYERS | {"architectures": ["DFlashDraftModel"], "block_size": BLOCK}
+def z_lab(layers=LAYERS):
+    config = layers | {"architectures": ["DFlashDraftModel"], "block_size": BLOCK}
     config |= {"dflash_config": {"mask_token_id": MASK, "target_layer_ids": [0, 2]}}
     return config, tensors(own=())
 
@@ -96,9 +96,9 @@ def load(folder, config, weights, **options):
         (deepspec("rnn"), 0, 2),
         (deepspec(None), 0, 3),
         (speculators("dspark"), 0, None),
-        (speculators("dspark", LAYERS | SLIDING, sample_from_anchor=False), 1, None),
-        (speculators("dflash", LAYERS | SLIDING, sliding_window_non_causal=True), 1, None),
-        (z_lab(), 1, None),
+        (speculators("dspark", sample_from_anchor=False), 1, None),
+        (speculators("dflash"), 1, None),
+        (z_lab(LAYERS | SLIDING), 1, None),
     ],
 )
 def test_drafts_equal_the_reference(checkpoint, first_row, max_draft_len, tmp_path):
@@ -108,14 +108,13 @@ def test_drafts_equal_the_reference(checkpoint, first_row, max_draft_len, tmp_pa
     greedy = llm.generate(PROMPTS, PARAMS)[0]
     assert [greedy.token_ids] == token_ids(tiny_llm(None, MODEL).generate(PROMPTS[0], PARAMS[0]))
 
-    geometry = Qwen3Config(**config.get("transformer_layer_config", LAYERS))
+    geometry = Qwen3Config(**config.get("transformer_layer_config", config))
     embed = weights.get("embed_tokens.weight", MODEL.model.embed_tokens.weight)
     head = weights.get("lm_head.weight", MODEL.lm_head.weight)
-    causal = not config.get("sliding_window_non_causal")
     assert len(records) > 10
     for sequence, index, drafts in records:
         features = target_features(MODEL, sequence, [0, 2])
-        block = dspark_block(weights, geometry, features, sequence[-1], embed, MASK, BLOCK, causal)
+        block = dspark_block(weights, geometry, features, sequence[-1], embed, MASK, BLOCK, True)
         tokens, survival = drafts.tokens[index].tolist(), 1
         assert len(tokens) == (max_draft_len or BLOCK - first_row)
         assert "d2t" not in weights or all(token % 3 == 0 for token in tokens)
@@ -182,11 +181,29 @@ def test_any_damaged_tensor_fails_the_load_by_name(fault, tmp_path):
 @pytest.mark.parametrize(
     ("change", "options", "cause"),
     [
-        ({"architectures": ["Gemma4DSparkModel"]}, {}, "Gemma 4"),
+        ({"architectures": ["Gemma4DSparkModel"]}, {}, "architecture Gemma4DSparkModel"),
         ({"architectures": ["DeepseekV4ForCausalLM"], "dspark_block_size": 5}, {}, "DeepSeek-V4"),
         ({"num_target_layers": 36}, {}, "layer count is 36, not 4"),
         ({"target_layer_ids": [0, 9]}, {}, r"layers \[0, 9\]"),
         ({"markov_head_type": "lstm"}, {}, "lstm"),
+        ({"architectures": ["DFlashLagunaForCausalLM"]}, {}, "DFlashLagunaForCausalLM"),
+        ({"architectures": ["MuseGlimmerAssistantModel"]}, {}, "MuseGlimmerAssistantModel"),
+        ({"architectures": ["EagleLlamaForCausalLM"]}, {}, "EagleLlamaForCausalLM"),
+        ({"architectures": ["LlamaForCausalLM"]}, {}, "EAGLE-1"),
+        ({"vocab_size": VOCAB + 1}, {}, "vocabulary is 49, not 48"),
+        ({"partial_rotary_factor": 0.5}, {}, "partial_rotary_factor"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "rope_type 'dynamic'"),
+        ({"v_head_dim": 4}, {}, "v_head_dim"),
+        ({"layer_types": ["linear_attention"] * 2}, {}, "layer_types"),
+        ({"use_aux_hidden_state": False}, {}, "use_aux_hidden_state"),
+        ({"target_hidden_size": WIDTH, "hidden_size": 16}, {}, "target_hidden_size"),
+        ({"dflash_config": {"use_swa": True, "swa_window_size": 3}}, {}, "sliding_window of 3"),
+        ({"dspark_draft_topk": 49}, {}, "dspark_draft_topk"),
+        (
+            {"sample_from_anchor": True, "dflash_config": {"sample_from_anchor": False}},
+            {},
+            "sample_from_anchor",
+        ),
         ({}, {"max_draft_len": 5}, "predicts 4"),
     ],
 )
@@ -194,3 +211,10 @@ def test_what_cannot_run_is_refused_by_name(change, options, cause, tmp_path):
     config, weights = deepspec()
     with pytest.raises(ValueError, match=cause):
         load(tmp_path, config | change, weights, **options)
+
+
+def test_an_unknown_key_of_dflash_config_is_named(tmp_path):
+    config, weights = z_lab()
+    config["dflash_config"]["gain"] = 2
+    with pytest.warns(UserWarning, match="has gain in dflash_config"):
+        load(tmp_path, config, weights)

@@ -1,5 +1,6 @@
 """Frozen, validated settings: how to speculate, and how to sample."""
 
+from forerun.config.assistant import Gemma4AssistantDecodingConfig
 from forerun.config.decoding import (
     DecodingConfig,
     ModelDecodingConfig,
@@ -7,15 +8,17 @@ from forerun.config.decoding import (
     load_decoding_config,
 )
 from forerun.config.draft_target import DraftTargetDecodingConfig
-from forerun.config.dspark import DSparkDecodingConfig
+from forerun.config.dspark import DFlashDecodingConfig, DSparkDecodingConfig
 from forerun.config.mtp import MTPDecodingConfig
 from forerun.config.ngram import NGramDecodingConfig
 from forerun.config.sampling import SamplingParams
 
 __all__ = [
+    "DFlashDecodingConfig",
     "DSparkDecodingConfig",
     "DecodingConfig",
     "DraftTargetDecodingConfig",
+    "Gemma4AssistantDecodingConfig",
     "MTPDecodingConfig",
     "ModelDecodingConfig",
     "NGramDecodingConfig",

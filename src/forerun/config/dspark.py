@@ -21,3 +21,9 @@ class DSparkDecodingConfig(ModelDecodingConfig):
 
     def resolve_for(self, drafter: Any) -> Self:
         return self.resolve(self.read_from(drafter, "block").num_drafts)
+
+
+class DFlashDecodingConfig(DSparkDecodingConfig):
+    """The same, under the name that DFlash and DFlash 2 checkpoints go by."""
+
+    decoding_type: Literal["DFlash"] = "DFlash"  # type: ignore[assignment]

@@ -1,7 +1,7 @@
 """How a drafter reads and writes tokens."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -21,3 +21,9 @@ class Vocabulary:
     embed: Callable[[Tensor], Tensor]
     head: Callable[[Tensor], Tensor]
     subset: DraftVocab | None = None
+
+    def capped(self, cap: float | None) -> "Vocabulary":
+        """With logits that are squashed to lie within `cap` of zero, unless that is None or 0."""
+        if not cap:
+            return self
+        return replace(self, head=lambda hidden: (self.head(hidden) / cap).tanh() * cap)

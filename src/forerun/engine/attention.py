@@ -46,12 +46,13 @@ class PagedAttention:
     ) -> Tensor:
         return paged_attention(queries, self.store(cache, keys, values), self._plan, kind)
 
+    def read(self, cache: CacheKey, queries: Tensor, kind: AttentionKind) -> Tensor:
+        return paged_attention(queries, self._cache[cache], self._current_plan(), kind)
+
     def store(self, cache: CacheKey, keys: Tensor, values: Tensor) -> Tensor:
         """Stores the rows of the current layout, and returns the pool that holds them."""
-        if self._plan.layout is not self.layout:
-            self._plan = self._plan_for(self.layout, self._lookahead)
         pool = self._cache.layer(cache, (keys.shape[1], keys.shape[2] + values.shape[2]))
-        store_kv(keys, values, pool, self._plan)
+        store_kv(keys, values, pool, self._current_plan())
         return pool
 
     def commit_path(self, layout: RowLayout, path: Tensor) -> None:
@@ -61,6 +62,11 @@ class PagedAttention:
         # Last, as a repeated step stores the cells again but can't take a state back.
         if self.recurrence is not None:
             self.recurrence.commit(path, keeps_all=self._phases != Phase.DECODE)
+
+    def _current_plan(self) -> PagedPlan:
+        if self._plan.layout is not self.layout:
+            self._plan = self._plan_for(self.layout, self._lookahead)
+        return self._plan
 
     def _plan_for(self, layout: RowLayout, lookahead: int) -> PagedPlan:
         # Whole pages, so that the CPU's kernels meet few distinct shapes.

@@ -59,6 +59,9 @@ class PagedCache:
         unmade = draft_caches - sum(key.is_draft for key in self._layers)
         return sum(sizes) + max(unmade, 0) * max(sizes, default=0)
 
+    def __getitem__(self, key: CacheKey) -> Tensor:
+        return self._layers[key]
+
     def layer(self, key: CacheKey, shape: tuple[int, int]) -> Tensor:
         """[pool cells, *shape]. A drafter's cache is made on its first pass."""
         if key not in self._layers:

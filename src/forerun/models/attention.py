@@ -36,6 +36,9 @@ class Attention(Protocol):
     def store(self, cache: CacheKey, keys: Tensor, values: Tensor) -> object:
         """Only stores them."""
 
+    def read(self, cache: CacheKey, queries: Tensor, kind: AttentionKind) -> Tensor:
+        """Only attends, to what the cache holds already."""
+
 
 def _attend(
     module: nn.Module,

@@ -2,10 +2,12 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers import LlamaConfig, Qwen3Config
 from transformers.modeling_utils import local_torch_dtype
@@ -17,6 +19,8 @@ from transformers.models.qwen3.modeling_qwen3 import (
 )
 
 from forerun.drafters import LayerSpec
+from forerun.kernels.attention import AttentionKind
+from forerun.models.assistant import assistant_layer, run_assistant_layer
 from forerun.models.attention import IMPLEMENTATION, Attention, CacheKey
 from forerun.models.causal_lm import CausalLM
 from forerun.models.internals import float32_modules
@@ -49,7 +53,7 @@ class WrappedLayer(nn.Module):
         self.register_load_state_dict_pre_hook(_with_wrapper)
 
     def forward(
-        self, hidden: Tensor, positions: Tensor, attn_metadata: Attention, cache: int
+        self, hidden: Tensor, positions: Tensor, attn_metadata: Attention, cache: int, **more: Any
     ) -> Tensor:
         return self.wrapped(
             hidden[None],
@@ -58,6 +62,7 @@ class WrappedLayer(nn.Module):
             attn_metadata=attn_metadata,
             draft_cache=cache,
             **self._keywords,
+            **more,
         )[0]
 
     def store(
@@ -83,8 +88,30 @@ def _rename(state: dict[str, Tensor], old: str, new: str) -> None:
         state[new + name.removeprefix(old)] = state.pop(name)
 
 
+class _WithKind(NamedTuple):
+    attention: Attention
+    fields: Mapping[str, Any]
+
+    def attend(
+        self, cache: CacheKey, queries: Tensor, keys: Tensor, values: Tensor, kind: AttentionKind
+    ) -> Tensor:
+        return self.attention.attend(cache, queries, keys, values, replace(kind, **self.fields))
+
+
 class WrappedBlockLayer(WrappedLayer):
-    """A `BlockLayer`, on a Qwen3 layer."""
+    """A `BlockLayer`, on a Qwen3 layer.
+
+    Attributes:
+        kind: Fields of its `AttentionKind` that transformers' layer has no way to ask for.
+    """
+
+    kind: dict[str, Any]
+
+    def forward(
+        self, hidden: Tensor, positions: Tensor, attn_metadata: Any, cache: int, **more: Any
+    ) -> Tensor:
+        attention: Any = _WithKind(attn_metadata, self.kind) if self.kind else attn_metadata
+        return super().forward(hidden, positions, attention, cache, **more)
 
     def store_context(
         self, context: Tensor, positions: Tensor, attn_metadata: Attention, cache: int
@@ -98,6 +125,27 @@ class WrappedBlockLayer(WrappedLayer):
         attn_metadata.store(CacheKey(True, cache), keys[0], values[0])
 
 
+class _FilteredLayer(Qwen3DecoderLayer):
+    """DFlash 2's. As a class of its own it is never fused."""
+
+    def forward(self, hidden: Tensor, filters: Any, **keywords: Any) -> Tensor:  # type: ignore[override]
+        def attend(normed: Tensor) -> Tensor:
+            return self.self_attn(normed[None], attention_mask=None, **keywords)[0][0]
+
+        total = hidden[0] + filters[0](attend, self.input_layernorm(hidden[0]))
+        return (total + filters[1](self.mlp, self.post_attention_layernorm(total)))[None]
+
+
+class WrappedAssistantLayer(WrappedLayer):
+    """A layer with a `LayerSpec.target_cache`."""
+
+    def forward(  # type: ignore[override]
+        self, hidden: Tensor, positions: Tensor, attn_metadata: Attention, cache: int
+    ) -> Tensor:
+        rotation = self._rotary(hidden, positions[:, None])
+        return run_assistant_layer(self.wrapped, hidden, rotation, attn_metadata, cache)
+
+
 class WrappedInputLayer(WrappedLayer):
     """EAGLE-3's first layer, whose input rows hold the residual and then what attention reads."""
 
@@ -108,7 +156,7 @@ class WrappedInputLayer(WrappedLayer):
             setattr(attention, name, nn.Linear(width, usual.out_features, usual.bias is not None))
         super().__init__(layer, rotary, keywords)
 
-    def forward(
+    def forward(  # type: ignore[override]
         self, hidden: Tensor, positions: Tensor, attn_metadata: Attention, cache: int
     ) -> Tensor:
         layer, width = self.wrapped, self.wrapped.hidden_size
@@ -124,19 +172,27 @@ class WrappedInputLayer(WrappedLayer):
 def make_layer(target: CausalLM, spec: LayerSpec) -> WrappedLayer:
     """A fresh layer, in the target's dtype and on its device."""
     with local_torch_dtype(target.dtype), target.device:
+        if spec.target_cache is not None:
+            return WrappedAssistantLayer(*assistant_layer(target, spec))
         return _own_layer(spec) if spec.model_type else _target_layer(target, spec)
 
 
 def _own_layer(spec: LayerSpec) -> WrappedLayer:
     config_type, layer_type, rotary_type = _OWN_FAMILIES[str(spec.model_type)]
     config = config_type(**copy.deepcopy(dict(spec.options)), attn_implementation=IMPLEMENTATION)
-    layer, rotary = layer_type(config, spec.index), rotary_type(config)
+    layer = (_FilteredLayer if spec.filtered else layer_type)(config, spec.index)
+    rotary = rotary_type(config)
     layer.self_attn.is_causal, layer.self_attn.sliding_window = spec.causal, spec.window
     # Qwen3's attention passes its window on by itself, and Llama's knows of none.
     keywords = {"sliding_window": spec.window} if spec.model_type == "llama" else {}
     if spec.attention_input_size:
         return WrappedInputLayer(layer, rotary, keywords, spec.attention_input_size)
-    return WrappedBlockLayer(layer, rotary, keywords)
+    wrapped = WrappedBlockLayer(layer, rotary, keywords)
+    wrapped.kind = {"anchored": True} if spec.anchored else {}
+    if spec.sinks:
+        sinks = nn.Parameter(torch.zeros(config.num_attention_heads))
+        layer.self_attn.attention_sink_bias = wrapped.kind["sinks"] = sinks
+    return wrapped
 
 
 def _target_layer(target: CausalLM, spec: LayerSpec) -> WrappedLayer:

@@ -1,5 +1,6 @@
 """One worker per algorithm, and the pieces that a worker of your own can reuse."""
 
+from forerun.workers.assistant import Gemma4AssistantWorker
 from forerun.workers.base import SpecWorkerBase, phase
 from forerun.workers.chain import ChainBuilder
 from forerun.workers.draft_target import DraftTargetWorker
@@ -29,6 +30,7 @@ __all__ = [
     "DraftTargetWorker",
     "DrafterLoader",
     "DraftingWorker",
+    "Gemma4AssistantWorker",
     "MTPEagleDynamicTreeWorker",
     "MTPEagleWorker",
     "MTPWorker",

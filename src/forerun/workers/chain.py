@@ -37,12 +37,13 @@ class ChainBuilder:
         self._logits: list[Tensor] = []
         self._confidences: list[Tensor] = []
 
-    def draw(self, logits: Tensor, confidence: Tensor | None = None) -> Tensor:
+    def draw(self, logits: Tensor, confidence: Tensor | None = None, score: bool = True) -> Tensor:
         """Draws each request's next draft from `logits` [B, draft vocabulary], and returns it.
 
         Args:
             confidence: [B], the chance of its acceptance. By default, the largest probability,
                 and not the drawn token's: that would bias a schedule under rejection sampling.
+            score: False leaves that to `drafts`, for a drafter that scores a whole chain at once.
         """
         depth, step = len(self._tokens), self._step
         tokens = sample_drafts(
@@ -54,7 +55,7 @@ class ChainBuilder:
             draft_vocab=self._vocab,
             depth=depth,
         ).long()
-        if confidence is None and self._config.adaptive_draft_len:
+        if score and confidence is None and self._config.adaptive_draft_len:
             confidence = top_tokens(logits, self._temperatures, 1)[1][:, 0]
         if confidence is not None:
             self._confidences.append(confidence)
@@ -69,11 +70,14 @@ class ChainBuilder:
         own = self._step.requests.sampling.temperature[self._step.slots]
         return own.clamp(min=MIN_SCORING_TEMPERATURE)
 
-    def drafts(self) -> Drafts | None:
+    def drafts(self, confidences: Tensor | None = None) -> Drafts | None:
+        """The chain so far. `confidences` [B, its length] replace those of `draw`."""
         if not self._tokens:
             return None
+        if confidences is None and self._confidences:
+            confidences = torch.stack(self._confidences, 1)
         return Drafts.chain(
             torch.stack(self._tokens, 1),
-            torch.stack(self._confidences, 1) if self._confidences else None,
+            confidences,
             torch.stack(self._logits, 1) if self._logits else None,
         )

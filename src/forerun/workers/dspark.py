@@ -1,10 +1,10 @@
-"""DSpark: the target's features become the drafter's cache, and one pass drafts a whole block."""
+"""DSpark and DFlash: the target's features become the drafter's cache; one pass drafts a block."""
 
 from dataclasses import replace
 
 from torch import Tensor
 
-from forerun.config import DSparkDecodingConfig
+from forerun.config import DFlashDecodingConfig, DSparkDecodingConfig
 from forerun.drafters import DSparkDrafter
 from forerun.host import Drafts, RowLayout, WorkerNeeds
 from forerun.workers.base import require_config
@@ -13,6 +13,7 @@ from forerun.workers.registry import register_worker, stored_drafter
 from forerun.workers.tree import select
 
 
+@register_worker(DFlashDecodingConfig, load_drafter=stored_drafter("DSpark"))
 @register_worker(DSparkDecodingConfig, load_drafter=stored_drafter("DSpark"))
 class DSparkWorker(DraftingWorker):
     def __init__(self, config: DSparkDecodingConfig) -> None:
@@ -35,36 +36,39 @@ class DSparkWorker(DraftingWorker):
         # The block's cells are overwritten by the next step's context.
         layout = RowLayout.uniform(step.slots, step.accepted.ends, drafter.block.size)
         step.attn.layout = layout
-        newest_context = context[rows.layout.last_rows]
+        newest_context = context[rows.layout.last_rows] if drafter.shortcut else None
         # Every row sees the whole block, so a shorter draft is cut only afterwards.
         block = drafter(step.accepted.newest, newest_context, layout.cells, step.attn)
         draw = _tree if self.config.drafts_trees else _chain
-        return draw(step, drafter, block[:, : step.draft_len])
+        return draw(step, drafter, block)
 
 
 def _chain(step: DraftStep, drafter: DSparkDrafter, block: Tensor) -> Drafts | None:
-    """Draws left to right from `block` [B, draft_len, hidden size]."""
-    chain, unbiased = step.chain(), drafter.unbiased(block)
-    tokens, state = step.accepted.newest, drafter.first_state(block[:, 0])
+    """Draws left to right from `block` [B, block size, hidden size]."""
+    chain, tokens, steps = step.chain(), step.accepted.newest, []
+    positions, state = drafter.begin(tokens, block, step.draft_len)
+    has_confidence = drafter.confidence_head is not None
     for depth in range(step.draft_len):
-        markov = drafter.follow(tokens, block[:, depth], state)
-        confidence, state = drafter.confidence(markov, depth), markov.state
-        tokens = chain.draw(drafter.logits(unbiased[:, depth], markov), confidence)
-    return chain.drafts()
+        unbiased = positions.at(depth)
+        steps.append(markov := drafter.condition(tokens, unbiased.hidden, state))
+        tokens = chain.draw(drafter.logits(unbiased, markov), score=not has_confidence)
+        state = markov.state
+    return chain.drafts(drafter.confidences(positions.hidden, steps) if has_confidence else None)
 
 
 def _tree(step: DraftStep, drafter: DSparkDrafter, block: Tensor) -> Drafts:
     """Nodes of one depth share that row of the block, and differ in their Markov bias."""
-    levels = zip(block.split(1, 1), drafter.unbiased(block).split(1, 1), strict=True)
-    states = drafter.first_state(block[:, :1])
+    anchors, depths = step.accepted.newest[:, None], iter(range(step.draft_len))
+    positions, states = drafter.begin(anchors, block[:, :, None], step.draft_len)
 
-    def expand(tokens: Tensor, sources: Tensor) -> Tensor:
+    def expand(tokens: Tensor, sources: Tensor | None) -> Tensor:
         nonlocal states
-        hidden, unbiased = next(levels)
-        hidden = hidden.expand(-1, tokens.shape[1], -1)
-        markov = drafter.follow(tokens, hidden, select(states, sources))
+        if states is not None and sources is not None:
+            states = select(states, sources)
+        unbiased = positions.at(next(depths))
+        hidden = unbiased.hidden.expand(-1, tokens.shape[1], -1)
+        markov = drafter.condition(tokens, hidden, states)
         states = markov.state
-        return drafter.logits(unbiased, markov)
+        return drafter.logits(unbiased._replace(hidden=hidden), markov)
 
-    anchors = step.accepted.newest[:, None]
-    return step.tree(expand(anchors, anchors * 0)[:, 0], expand)
+    return step.tree(expand(anchors, None)[:, 0], expand)

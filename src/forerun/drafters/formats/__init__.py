@@ -5,11 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
+from forerun.drafters.formats.assistant import StoredAssistant
 from forerun.drafters.formats.base import LayerSpec, StoredDrafter, TargetParts
 from forerun.drafters.formats.distilled import StoredDistilled
 from forerun.drafters.formats.draft_model import StoredDraftModel
 from forerun.drafters.formats.dspark import StoredDSpark
 from forerun.drafters.formats.mtp import StoredMTP
+from forerun.drafters.formats.unknown import refuse_if_unknown
 
 __all__ = ["LayerSpec", "StoredDrafter", "TargetParts", "build_drafter", "open_drafter"]
 
@@ -17,6 +19,7 @@ __all__ = ["LayerSpec", "StoredDrafter", "TargetParts", "build_drafter", "open_d
 FORMATS: tuple[type[StoredDrafter], ...] = (
     StoredDistilled,
     StoredDSpark,
+    StoredAssistant,
     StoredDraftModel,
     StoredMTP,
 )
@@ -27,6 +30,8 @@ def open_drafter(
 ) -> StoredDrafter:
     """Finds a checkpoint's format from its config and its tensors' names, and checks its fit."""
     stored = next(each for each in FORMATS if each.recognises(config, names))
+    if stored in (StoredDraftModel, StoredMTP):
+        refuse_if_unknown(config, names, source)
     return stored(config, names, target, source)
 
 

@@ -25,6 +25,13 @@ class LayerSpec(NamedTuple):
         attention_input_size: With a `model_type`, asks for EAGLE-3's first layer. It has no input
             norm, and each of its input rows is the residual and then that many values, which
             its attention reads.
+        anchored: The window counts back from a request's first row of the pass, for all its rows.
+        sinks: Attention has `attention_sink_bias` [heads]: a score that joins each softmax.
+        filtered: The call takes `filters=`, a pair of functions. Each is given a sublayer and its
+            normalised input, and returns what to add to the residual: attention's, then the MLP's.
+        target_cache: The layer has no keys or values: it reads the cache of this layer of the
+            target, and stores nothing. Its rows are [B, F, hidden size] at `positions` [B], and
+            all F see what their request's one row in the layout does.
     """
 
     model_type: str | None
@@ -33,6 +40,10 @@ class LayerSpec(NamedTuple):
     causal: bool = True
     window: int | None = None
     attention_input_size: int | None = None
+    anchored: bool = False
+    sinks: bool = False
+    filtered: bool = False
+    target_cache: int | None = None
 
 
 class TargetParts:
@@ -100,6 +111,8 @@ class TargetParts:
         self._layers = []
         for weight in set(drafter.parameters()) - theirs:
             weight.data = weight.data.to(self.device, self.dtype)
+        for buffer in drafter.buffers():
+            buffer.data = buffer.data.to(self.device)
         return drafter.eval().requires_grad_(False)
 
 

@@ -8,11 +8,10 @@ from torch import Tensor, nn
 from forerun.checkpoints.families import family_of
 from forerun.drafters.draft_model import DraftModel, LayeredModel
 from forerun.drafters.formats.base import LayerSpec, StoredDrafter
+from forerun.drafters.formats.vocabulary import MAX_PADDING
 
 # Nothing lies around their layers but an embedding, an RMS norm and a head.
 PLAIN_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-# Heads are padded to a multiple of at most this.
-MAX_PADDING = 1024
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 

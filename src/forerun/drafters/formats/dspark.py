@@ -1,45 +1,32 @@
-"""Published DSpark and DFlash checkpoints: DeepSpec's, speculators' and z-lab's."""
+"""Published DSpark, DFlash and DFlash 2 checkpoints. docs/drafters.md lists the layouts."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from forerun.drafters.dspark import BlockShape, DSparkDrafter
+from forerun.drafters.convolution import BlockConvolution
+from forerun.drafters.dspark import DSparkDrafter
 from forerun.drafters.formats.base import LayerSpec, StoredDrafter, TargetParts
+from forerun.drafters.formats.dspark_layouts import read_layout
+from forerun.drafters.formats.geometry import layer_options
+from forerun.drafters.formats.vocabulary import StoredVocabulary
 from forerun.drafters.markov import MarkovHead
-from forerun.drafters.vocabulary import Vocabulary
 
-_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
-# What transformers takes for a key that a Qwen3 config lacks.
-_QWEN3_DEFAULTS = {
-    "rms_norm_eps": 1e-6,
-    "max_position_embeddings": 32768,
-    "use_sliding_window": False,
-    "sliding_window": 4096,
-    "max_window_layers": 28,
+MASK_EMBEDDING = "mask_embedding"
+
+# How the names of `DSparkDrafter`'s tensors may begin in a file instead.
+_SPELLINGS = {
+    "markov_head.": ("logit_head.markov_head.", ""),
+    "confidence_head.proj.": ("logit_head.confidence_head.proj.", "confidence_proj."),
 }
-
-
-@dataclass(frozen=True)
-class _Layout:
-    """What the layouts disagree about.
-
-    Attributes:
-        feature_layers: Zero-based, each meaning that layer's output.
-        heads: The config keys of the Markov and confidence heads.
-        own_tensors: Which of the embedding and the head must be in the file. Others may be.
-    """
-
-    geometry: Mapping[str, Any]
-    block: BlockShape
-    feature_layers: list[int]
-    heads: Mapping[str, Any]
-    own_tensors: tuple[str, ...] = ()
-    draft_vocab_size: int | None = None
-    causal_when_sliding: bool = False
+_MARKOV_INPUTS = "markov_head.markov_w1.weight"
+_SELECTOR = {
+    _MARKOV_INPUTS: "candidate_selector.predecessor_codebook",
+    "markov_head.markov_w2.weight": "candidate_selector.successor_codebook",
+    "markov_head.hidden_projection.weight": "candidate_selector.hidden_projection.weight",
+}
 
 
 class StoredDSpark(StoredDrafter):
@@ -50,11 +37,17 @@ class StoredDSpark(StoredDrafter):
     ) -> None:
         super().__init__(config, names, target, source)
         try:
-            self._layout = _read_layout(source, dict(config))
-            self._geometry = _QWEN3_DEFAULTS | dict(self._layout.geometry)
+            self._layout = layout = read_layout(config, source)
+            keys, geometry = layout.keys, layout.geometry
+            self._options = layer_options(geometry, target.max_positions, source)
             self._check_fit()
+            sizes = geometry["vocab_size"], keys.get("draft_vocab_size"), geometry["hidden_size"]
+            self._vocabulary = StoredVocabulary(self, *sizes, layout.own_tensors)
+            self._read_heads()
         except KeyError as error:
             raise ValueError(f"the config of {source} has no {error}") from None
+        if layout.kind != "dspark":
+            self.options = {"decoding_type": "DFlash"}
 
     @staticmethod
     def recognises(config: Mapping[str, Any], names: Collection[str]) -> bool:
@@ -65,114 +58,127 @@ class StoredDSpark(StoredDrafter):
         )
 
     def build(self, tensors: Mapping[str, Tensor]) -> DSparkDrafter:
-        layout, geometry, target = self._layout, self._geometry, self.target
-        width, vocab_size, heads = geometry["hidden_size"], geometry["vocab_size"], layout.heads
-        draft_vocab_size = layout.draft_vocab_size or vocab_size
-        rank = heads.get("markov_rank", 0)
-        markov, confidence_inputs = None, 0
+        drafter, keys = self._untrained(), self._layout.keys
+        layers = {f"layers.{index}.": layer for index, layer in enumerate(drafter.layers)}
+        own = {n: t for n, t in drafter.state_dict().items() if not n.startswith("layers.")}
+        if _MARKOV_INPUTS in own:
+            own[_MARKOV_INPUTS] = own[_MARKOV_INPUTS].zero_()[: self._vocabulary.size]
+        wanted = {self._stored_name(name): slot for name, slot in own.items()}
+        self.load(wanted | self._vocabulary.slots(), layers, self._with_layers_adjusted(tensors))
+
+        # Scales and the cap are left out where they are 1 or absent, as each costs a kernel.
+        vocabulary = self._vocabulary.build(self._layout.raw_embedding)
+        embed, head = vocabulary.embed, vocabulary.head
+        logit_scale = keys.get("logit_scale", 1)
+        if (embedding_scale := keys.get("input_embedding_scale", 1)) != 1:
+            vocabulary = replace(vocabulary, embed=lambda tokens: embed(tokens) * embedding_scale)
+        if (multiplier := keys.get("output_multiplier", 1) * logit_scale) != 1:
+            vocabulary = replace(vocabulary, head=lambda hidden: head(hidden) * multiplier)
+        drafter.vocabulary = vocabulary.capped(keys.get("final_logit_softcapping"))
+        if drafter.markov_head is not None:
+            drafter.markov_head.markov_w2.weight *= logit_scale
+        return drafter
+
+    def _read_heads(self) -> None:
+        keys, source = self._layout.keys, self.source
+        self._rank, self._shortlist = keys.get("markov_rank", 0), keys.get("dspark_draft_topk")
+        self._markov_kind: Any = keys.get("markov_head_type", "vanilla").lower()
+        if self._markov_kind not in ("vanilla", "gated", "rnn"):
+            raise ValueError(
+                f"{source} has markov_head_type {self._markov_kind!r}, which isn't supported"
+            )
+        self._convolution = None
+        if self._layout.kind == "dflash2":
+            self._markov_kind = "selector"
+            self._rank, self._shortlist = keys["selector_rank"], keys["selector_top_k"]
+        if self._layout.kind == "dflash2" or keys.get("conv_kernel_size"):
+            self._convolution = keys["conv_kernel_size"], keys["conv_group_size"]
+            if self._options["hidden_size"] % keys["conv_group_size"]:
+                raise ValueError(f"the conv_group_size of {source} doesn't divide its hidden_size")
+        if self._shortlist is not None and not 0 < self._shortlist <= self._vocabulary.draft_size:
+            key = "selector_top_k" if self._markov_kind == "selector" else "dspark_draft_topk"
+            raise ValueError(f"{source} has {key} {self._shortlist}, out of range")
+
+    def _untrained(self) -> DSparkDrafter:
+        layout, keys, options, target = self._layout, self._layout.keys, self._options, self.target
+        width, rank, markov, confidence_inputs = options["hidden_size"], self._rank, None, 0
         if rank:
-            kind = heads.get("markov_head_type", "vanilla")
-            if kind not in ("vanilla", "gated", "rnn"):
-                raise ValueError(
-                    f"{self.source} has markov_head_type {kind!r}, which isn't supported"
-                )
-            markov = MarkovHead(kind, rank, width, vocab_size, draft_vocab_size)
-        if heads.get("enable_confidence_head"):
-            confidence_inputs = width + rank * heads.get("confidence_head_with_markov", True)
-        layers = [target.make_layer(self._spec(i)) for i in range(geometry["num_hidden_layers"])]
+            # Its input covers the target's padding, which a prompt may hold.
+            sizes = target.vocab_size, self._vocabulary.draft_size
+            markov = MarkovHead(self._markov_kind, rank, width, *sizes)
+        if keys.get("enable_confidence_head"):
+            confidence_inputs = width + rank * keys.get("confidence_head_with_markov", True)
+        has_sinks = keys.get("attention_sink_bias", keys.get("add_swa_attention_sink_bias"))
+        spec = LayerSpec("qwen3", options, 0, sinks=bool(has_sinks))
+        spec = spec._replace(filtered=self._convolution is not None)
+        layers, convolutions = [], []
+        for index, (causal, window) in enumerate(zip(layout.causal, layout.windows, strict=True)):
+            own = spec._replace(index=index, causal=causal, window=window)
+            layers.append(target.make_layer(own))
+            if self._convolution is not None:
+                convolutions.append([BlockConvolution(width, *self._convolution) for _ in range(2)])
         drafter = DSparkDrafter(
             layers,
             target.vocabulary(),
             layout.block,
             hidden_size=width,
             feature_layers=layout.feature_layers,
-            max_positions=geometry["max_position_embeddings"],
+            max_positions=target.max_positions,
             markov_head=markov,
+            shortlist=self._shortlist,
             confidence_inputs=confidence_inputs,
-            eps=geometry["rms_norm_eps"],
+            convolutions=convolutions,
+            has_mask_embedding=MASK_EMBEDDING in self.names,
+            eps=options["rms_norm_eps"],
         )
+        return target.place(drafter)
 
-        others = {
-            name: torch.empty(rows, width, dtype=target.dtype, device=target.device)
-            for name, rows in [(_EMBEDDING, vocab_size), (_HEAD, draft_vocab_size)]
-            if name in self.names or name in layout.own_tensors
-        }
-        for name, size in [("d2t", draft_vocab_size), ("t2d", vocab_size)]:
-            if name in self.names or draft_vocab_size < vocab_size:
-                others[name] = torch.empty(size, dtype=torch.long, device=target.device)
-        self.load_as_named(target.place(drafter), layers, others, tensors)
-        drafter.vocabulary = _vocabulary(others, target)
-        return drafter
+    def _stored_name(self, name: str) -> str:
+        """What this checkpoint calls one of the drafter's tensors outside the host's layers."""
+        names = [name]
+        if name.startswith("convolutions."):
+            _, layer, sublayer, tensor = name.split(".", 3)
+            names = [f"layers.{layer}.{('attention', 'mlp')[int(sublayer)]}_conv.{tensor}"]
+        elif self._markov_kind == "selector" and name in _SELECTOR:
+            names = [_SELECTOR[name], _SELECTOR[name] + ".weight"]
+        elif prefix := next(filter(name.startswith, _SPELLINGS), None):
+            names += [other + name.removeprefix(prefix) for other in _SPELLINGS[prefix]]
+        return next((each for each in names if each in self.names), names[0])
 
-    def _spec(self, index: int) -> LayerSpec:
-        geometry = self._geometry
-        kinds = geometry.get("layer_types")
-        slides = (
-            kinds[index] == "sliding_attention" if kinds else index >= geometry["max_window_layers"]
-        )
-        window = geometry["sliding_window"] if slides and geometry["use_sliding_window"] else None
-        causal = self._layout.causal_when_sliding and window is not None
-        return LayerSpec("qwen3", geometry, index, causal, window)
+    def _with_layers_adjusted(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Folds two keys into the weights, so that a host's layers needn't know of them."""
+        keys, size = self._layout.keys, self._options["head_dim"]
+        adjusted = {name: tensors[name] for name in self.names}
+        for name, tensor in adjusted.items():
+            part = name.rpartition(".self_attn.")[2].partition(".")[0]
+            if part == "v_proj" and "attention_value_scale" in keys:
+                adjusted[name] = tensor * keys["attention_value_scale"]
+            rotates = part in ("q_proj", "k_proj", "q_norm", "k_norm") and len(tensor) % size == 0
+            if rotates and not keys.get("is_neox_style", True):
+                # Neighbouring channels rotate together there, and the two halves of a head here.
+                pairs = tensor.unflatten(0, (-1, size // 2, 2))
+                adjusted[name] = pairs.transpose(1, 2).flatten(0, 2)
+        return adjusted
 
     def _check_fit(self) -> None:
-        source, layout, geometry, target = self.source, self._layout, self._geometry, self.target
-        depth = target.config.num_hidden_layers
+        source, layout, target = self.source, self._layout, self.target.config
+        width, depth = layout.geometry["hidden_size"], target.num_hidden_layers
         for name, theirs, ours in [
-            ("hidden size", geometry["hidden_size"], target.config.hidden_size),
-            ("vocabulary", geometry["vocab_size"], target.vocab_size),
-            ("layer count", self.config.get("num_target_layers", depth), depth),
+            ("hidden size", layout.keys.get("target_hidden_size", width), target.hidden_size),
+            ("layer count", layout.keys.get("num_target_layers", depth), depth),
         ]:
             if theirs != ours:
                 raise ValueError(f"{source} is for a target whose {name} is {theirs}, not {ours}")
+        if width != target.hidden_size:
+            raise ValueError(
+                f"{source} has a target_hidden_size other than its hidden_size, which isn't "
+                "supported"
+            )
         if not all(-1 <= layer < depth for layer in layout.feature_layers):
             raise ValueError(
                 f"{source} reads layers {layout.feature_layers} of a target with {depth}"
             )
-        if not 0 <= layout.block.mask_token_id < geometry["vocab_size"]:
+        if not 0 <= layout.block.mask_token_id < layout.geometry["vocab_size"]:
             raise ValueError(
                 f"{source} has mask_token_id {layout.block.mask_token_id}, out of range"
             )
-
-
-def _read_layout(source: str, config: dict[str, Any]) -> _Layout:
-    architectures = config.get("architectures") or []
-    if "dspark_block_size" in config:
-        raise ValueError(f"{source} has DeepSeek-V4's embedded DSpark, which isn't supported yet")
-    if "Gemma4DSparkModel" in architectures:
-        raise ValueError(f"{source} is a Gemma4DSparkModel (Gemma 4), which isn't supported yet")
-    if "Qwen3DSparkModel" in architectures:
-        # DeepSpec's DFlash checkpoints are these too, at rank 0, and keep this alignment.
-        block = BlockShape(config["block_size"], config["mask_token_id"])
-        return _Layout(config, block, config["target_layer_ids"], config, (_EMBEDDING, _HEAD))
-    if (kind := config.get("speculators_model_type")) in ("dspark", "dflash"):
-        # Absent keys take the defaults of speculators, which wrote the file.
-        heads = {"markov_rank": 256, "enable_confidence_head": True} | config
-        anchor_predicts = config.get("sample_from_anchor", kind == "dspark")
-        return _Layout(
-            config["transformer_layer_config"],
-            BlockShape(config["block_size"], config["mask_token_id"], anchor_predicts),
-            [layer - 1 for layer in config["aux_hidden_state_layer_ids"]],
-            heads if kind == "dspark" else {},
-            draft_vocab_size=config["draft_vocab_size"],
-            causal_when_sliding=not config.get("sliding_window_non_causal", False),
-        )
-    if "dflash_config" in config:
-        options = config | config["dflash_config"]
-        block = BlockShape(options["block_size"], options["mask_token_id"], anchor_predicts=False)
-        return _Layout(config, block, options["target_layer_ids"], {}, causal_when_sliding=True)
-    raise ValueError(f"{source} is a {kind or architectures} drafter, which isn't supported")
-
-
-def _vocabulary(tensors: dict[str, Tensor], target: TargetParts) -> Vocabulary:
-    """The checkpoint's embedding and head, or the target's where it has none or only a copy."""
-    token_ids, head = None, target.head.weight
-    if "d2t" in tensors:
-        token_ids = tensors["d2t"] + torch.arange(len(tensors["d2t"]), device=target.device)
-    vocabulary = target.vocabulary(token_ids)
-    if _EMBEDDING in tensors and not torch.equal(tensors[_EMBEDDING], target.embedding.weight):
-        vocabulary = replace(vocabulary, embed=nn.Embedding.from_pretrained(tensors[_EMBEDDING]))
-    if _HEAD in tensors and not torch.equal(
-        tensors[_HEAD], head if token_ids is None else head[token_ids]
-    ):
-        vocabulary = replace(vocabulary, head=target.linear(tensors[_HEAD]))
-    return vocabulary
