@@ -8,6 +8,8 @@ FEW_ROWS = 4
 # The kernel for few rows reads whole vectors of this many weights.
 VECTOR = 16
 LARGEST = 127
+# oneDNN's fast kernel takes only unsigned rows, so this is added to them and taken off the result.
+OFFSET = 128
 
 
 class Int8Matrix:
@@ -23,19 +25,23 @@ class Int8Matrix:
 
     @staticmethod
     def takes(matrix: Tensor) -> bool:
-        return (
-            matrix.is_cpu
-            and matrix.shape[1] % VECTOR == 0
-            and torch.backends.mkldnn.is_available()
-            and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-        )
+        # Without AVX-512 VNNI, sums of 8-bit products can saturate.
+        has_kernels = torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
+        return has_kernels and matrix.is_cpu and matrix.shape[1] % VECTOR == 0
 
     def write(self, matrix: Tensor) -> None:
-        self._weights, scales = _rounded(matrix)
-        self._scales = scales.flatten()
+        wide = matrix.float()
+        scales = _peaks(wide) / LARGEST
+        self._weights, self._scales = (wide / scales).round_().to(torch.int8), scales[:, 0]
         self._short_scales = self._scales.bfloat16()
-        self._packed = torch.ops.onednn.qlinear_prepack(self._weights, None)
-        self._zero_points = torch.zeros_like(self._scales, dtype=torch.long)
+        unit = self._scales / LARGEST
+        self._packed = (
+            torch.ops.onednn.qlinear_prepack(self._weights, None),
+            unit,
+            torch.zeros_like(unit, dtype=torch.long),
+            -OFFSET * self._weights.sum(1) * unit,
+        )
+        self._offset = torch.full((1,), OFFSET + 0.5, dtype=torch.float32, device="cpu")
 
     def read(self) -> Tensor:
         return (self._weights * self._scales[:, None]).to(self._dtype)
@@ -44,20 +50,21 @@ class Int8Matrix:
         """`rows` [..., in] give [..., out], in their own dtype."""
         if rows.ndim != 2:
             return self.multiply(rows.flatten(0, -2), bias).unflatten(0, rows.shape[:-1])
+        if rows.dtype != torch.bfloat16:
+            return self.multiply(rows.bfloat16(), bias).to(rows.dtype)
         if rows.shape[0] <= FEW_ROWS:
-            short = rows.bfloat16().contiguous()
-            product = torch._weight_int8pack_mm(short, self._weights, self._short_scales)
+            product = torch._weight_int8pack_mm(
+                rows.contiguous(), self._weights, self._short_scales
+            )
         else:
-            rounded, scales = _rounded(rows)
-            weights = self._packed, self._scales, self._zero_points
+            peaks = _peaks(rows)
+            rounded = torch.addcdiv(self._offset, rows, peaks, value=LARGEST).to(torch.uint8)
             product = torch.ops.onednn.qlinear_pointwise.default(
-                rounded, 1.0, 0, *weights, None, 1.0, 0, torch.float32, "none", [], ""
-            ).mul_(scales)
-        return (product if bias is None else product.add_(bias)).to(rows.dtype)
+                rounded, 1.0, 0, *self._packed, 1.0, 0, torch.bfloat16, "none", [], ""
+            ).mul_(peaks)
+        return product if bias is None else product.add_(bias)
 
 
-def _rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """`rows` [R, D] in int8, and the float32 scales [R, 1] that bring them back."""
-    wide = rows.to(torch.float32, copy=True)
-    scales = wide.abs().amax(1, keepdim=True).div_(LARGEST).clamp_(min=1e-30)
-    return wide.div_(scales).round_().to(torch.int8), scales
+def _peaks(rows: Tensor) -> Tensor:
+    """[R, 1], the largest magnitude in each of `rows` [R, D]. It is above 0."""
+    return rows.abs().amax(1, keepdim=True).clamp_(min=1e-30)
