@@ -1,6 +1,7 @@
 """Gemma 4's assistant, built, saved and run by transformers' own class."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -139,6 +140,19 @@ def test_a_tree_reads_the_accepted_cells_before_they_are_moved(stored):
             path = paths[1:][node]
             chances = their_logits(target, model, sequence, path).softmax(1)[range(len(path)), path]
             assert drafts.survival[index, node] == pytest.approx(float(chances.prod()), abs=1e-4)
+
+
+def test_the_cap_and_suppressed_tokens_which_only_vllm_applies(tmp_path):
+    target = gemma()
+    model = assistant(tmp_path, target, {"final_logit_softcapping": 3.0})
+    (tmp_path / "generation_config.json").write_text(json.dumps({"suppress_tokens": [5, 9]}))
+    llm = engine(tmp_path, target, use_rejection_sampling=True)
+    records = record_drafts(llm)
+    llm.generate(PROMPTS[2], SamplingParams(temperature=0, max_tokens=1))
+    [(sequence, _, drafts)] = records
+    expected = (their_logits(target, model, sequence, drafts.tokens[0].tolist()) / 3).tanh() * 3
+    expected[:, [5, 9]] = -torch.inf
+    torch.testing.assert_close(drafts.logits[0], expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("shape", [{}, TREE])

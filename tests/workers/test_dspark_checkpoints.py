@@ -218,3 +218,9 @@ def test_an_unknown_key_of_dflash_config_is_named(tmp_path):
     config["dflash_config"]["gain"] = 2
     with pytest.warns(UserWarning, match="has gain in dflash_config"):
         load(tmp_path, config, weights)
+
+
+def test_a_pickled_mask_embedding_is_not_passed_over(tmp_path):
+    (tmp_path / "mask_embedding.pt").touch()
+    with pytest.raises(ValueError, match=r"mask_embedding\.pt"):
+        load(tmp_path, *z_lab())

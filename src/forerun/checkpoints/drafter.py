@@ -12,6 +12,7 @@ from forerun.checkpoints.draft_model import load_small_model
 from forerun.checkpoints.families import MTPFamily, family_of
 from forerun.checkpoints.files import Checkpoint, read_json
 from forerun.checkpoints.quantisation import dequantise, fp8_block
+from forerun.checkpoints.side_files import drafter_config
 from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import read_tensors, tensor_files
 from forerun.config import DecodingConfig, load_decoding_config
@@ -49,7 +50,8 @@ class CheckpointLoader:
 
     def open(self, source: str) -> StoredDrafter:
         files = self._files(source)
-        return open_drafter(read_json(files), tensor_files(files), self._parts, files)
+        names = tensor_files(files)
+        return open_drafter(drafter_config(files, names), names, self._parts, files)
 
     def open_mtp(self, source: str, family: MTPFamily | None = None) -> StoredMTP:
         files = self._files(source)
