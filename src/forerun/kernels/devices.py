@@ -1,6 +1,6 @@
 """What the Triton kernels need of a GPU, and what they are sized by."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,7 +22,8 @@ def limits(device: torch.device) -> DeviceLimits:
     """Triton's interpreter, which runs on CPU tensors, is given an H100's."""
     if device.type != "cuda":
         return H100
-    properties = torch.cuda.get_device_properties(device)
+    # torch's stubs lack the first of these.
+    properties: Any = torch.cuda.get_device_properties(device)
     return DeviceLimits(properties.shared_memory_per_block_optin, properties.multi_processor_count)
 
 
