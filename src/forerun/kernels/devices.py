@@ -1,6 +1,6 @@
 """What the Triton kernels need of a GPU, and what they are sized by."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -22,9 +22,11 @@ def limits(device: torch.device) -> DeviceLimits:
     """Triton's interpreter, which runs on CPU tensors, is given an H100's."""
     if device.type != "cuda":
         return H100
-    # torch's stubs lack the first of these.
-    properties: Any = torch.cuda.get_device_properties(device)
-    return DeviceLimits(properties.shared_memory_per_block_optin, properties.multi_processor_count)
+    properties = torch.cuda.get_device_properties(device)
+    # Only NVIDIA's GPUs have a second, larger limit.
+    optin = getattr(properties, "shared_memory_per_block_optin", None)
+    shared_bytes = optin or properties.shared_memory_per_block
+    return DeviceLimits(shared_bytes, properties.multi_processor_count)
 
 
 def check_device(device: torch.device) -> None:
