@@ -91,6 +91,9 @@ CASES = {
     "ModelOpt DFlash on Gemma": partial(modelopt),
     "ModelOpt DFlash causal": partial(modelopt, draft_attention="causal"),
     "ModelOpt DFlash swa and sinks": partial(modelopt, swa_window_size=5, attention_sink=True),
+    "ModelOpt DFlash swa over layer_types": partial(
+        modelopt, architecture={"layer_types": MIXED["layer_types"]}, swa_window_size=5
+    ),
     "ModelOpt DFlash 2": partial(
         modelopt, architecture={"projector_type": "dflash2"} | SELECTOR, attention_sink=True
     ),
@@ -175,9 +178,8 @@ def test_a_tree_node_scores_the_publishers_probability_of_its_path(case, tmp_pat
 def test_greedy_steps_are_those_of_z_labs_generation_loop(nested, tmp_path, monkeypatch):
     from dflash import model as theirs
 
-    # With few tokens in use, a random drafter is right now and then.
-    target = tiny_model("qwen3", torch.float32, num_hidden_layers=4, vocab_size=12)
-    target.lm_head.weight[3:] = 0
+    # With a dozen tokens, a random drafter is right now and then.
+    target = tiny_model("qwen3", torch.float32, seed=3, num_hidden_layers=4, vocab_size=12)
     model = z_lab(tmp_path, target, nested, vocab_size=12).model
     monkeypatch.setattr(theirs, "_cuda_time", lambda: 0.0)
     prompt = [3, 1, 4, 1, 5]
@@ -269,17 +271,16 @@ def test_mask_embedding(tmp_path):
     assert_same_drafts(tmp_path, oracle)
 
 
-LILICORR = {"projector_type": "lilicorr"} | {
+LILICORR = {"projector_type": "lilicorr", "lilicorr_vector_eps": 0.1} | {
     f"lilicorr_{key}": 2
-    for key in [
+    for key in (
         "num_layers",
         "num_heads",
         "mlp_ratio",
         "candidate_topk",
         "factor_dim",
-        "vector_eps",
         "logit_scale",
-    ]
+    )
 }
 DOMINO = {"projector_type": "domino", "emb_dim": 8, "gru_hidden_dim": 8}
 

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from forerun.checkpoints.drafter import default_config
 from forerun.checkpoints.target import Target
+from forerun.cli.fit import warn_if_unfit
 from forerun.cli.options import (
     Device,
     Dtype,
@@ -81,6 +82,7 @@ def generate(
         f"{result.stats.tokens_per_step:.2f} tokens per step, {type(llm.worker).__name__}",
         file=sys.stderr,
     )
+    warn_if_unfit(llm, result.stats)
 
 
 def _choose(target: Target, config: DecodingConfig | None, drafter: str | None) -> DecodingConfig:

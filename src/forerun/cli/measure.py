@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from forerun.cli.fit import warn_if_unfit
 from forerun.cli.lineup import PLAIN
 from forerun.cli.prompts import Prompt
 from forerun.config import SamplingParams
@@ -39,8 +40,7 @@ def measure(
     each_params = [params.model_copy(update={"seed": seed}) for seed in range(len(prompts))]
     runs = {name: _Run() for name in engines}
     warm_up = params.model_copy(update={"max_tokens": WARM_UP_TOKENS})
-    for llm in engines.values():
-        llm.generate(encoded[-batch_size:], warm_up)
+    warmed = {name: llm.generate(encoded[-batch_size:], warm_up) for name, llm in engines.items()}
     for first in range(0, len(prompts), batch_size):
         batch = slice(first, first + batch_size)
         for name, llm in engines.items():
@@ -49,6 +49,9 @@ def measure(
 
     rows = []
     for name, run in runs.items():
+        # The scheduler gives up on a useless drafter within the warm-up.
+        results = warmed[name] + run.results
+        warn_if_unfit(engines[name], GenerationStats.total(each.stats for each in results))
         exact = engines[name].worker.config.method == "match" or params.temperature == 0
         divergences = _divergences(engines[PLAIN], runs[PLAIN], run) if exact else None
         rows.append({"name": name, **_figures(run, prompts), "divergences": divergences})

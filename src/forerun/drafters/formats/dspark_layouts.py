@@ -129,7 +129,7 @@ def _flat(kind: str, given: Keys, source: str) -> Layout:
     window = keys.get("swa_window_size", _window(keys))
     if keys.get("use_swa"):
         window = window or keys["sliding_window"]
-        sliding = sliding if any(sliding) else [True] * len(sliding)
+        sliding = [True] * len(sliding)
     if any(sliding) and not all(causal) and window is not None and window < keys["block_size"]:
         raise ValueError(f"{source} has a sliding_window of {window}, less than its block_size")
 
