@@ -16,7 +16,7 @@ from forerun.cli.lineup import configs_to_compare
 from forerun.drafters import DraftModel, build_drafter
 from forerun.drafters.draft_model import LayeredModel
 from forerun.host import DraftPlan, Prices
-from forerun.models.int8 import FEW_ROWS, Int8Matrix
+from forerun.models.int8 import MAX_ROWS, Int8Matrix
 from forerun.testing import (
     Reference,
     ToyHost,
@@ -308,7 +308,7 @@ def test_refusals(tmp_path):
             LLM(target, DraftTargetDecodingConfig(speculative_model=source))
 
 
-@pytest.mark.parametrize("count", [0, 1, FEW_ROWS, FEW_ROWS + 1, 70])
+@pytest.mark.parametrize("count", [0, 1, MAX_ROWS])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_an_int8_matrix_is_within_its_rounding(count, dtype):
     torch.manual_seed(0)

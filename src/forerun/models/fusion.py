@@ -111,7 +111,7 @@ def refresh(modules: Iterable[nn.Module]) -> None:
 
 
 def quantise(modules: Iterable[nn.Module]) -> None:
-    """Makes the matrices that `speed_up` found in these modules run in int8, where they can."""
+    """Has the matrices that `speed_up` found in these modules run in int8, where that is faster."""
     for projection in _projections(modules):
         projection.quantise()
 

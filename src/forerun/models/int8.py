@@ -3,68 +3,32 @@
 import torch
 from torch import Tensor
 
-# Up to this many rows, reading the weights takes longer than widening them for every row.
-FEW_ROWS = 4
-# The kernel for few rows reads whole vectors of this many weights.
+# The kernel widens the weights anew for each block of this many rows, so more gain nothing by it.
+MAX_ROWS = 4
+# It reads whole vectors of this many weights.
 VECTOR = 16
 LARGEST = 127
-# oneDNN's fast kernel takes only unsigned rows, so this is added to them and taken off the result.
-OFFSET = 128
 
 
 class Int8Matrix:
-    """An [out, in] matrix with a scale for each output. torch has only private operators for it.
-
-    Few rows are multiplied in bfloat16. More are rounded to int8 too, each by its own scale, and
-    meet a second copy of the weights in oneDNN's layout.
-    """
+    """An [out, in] matrix with a scale for each output. Its operator is private in torch."""
 
     def __init__(self, matrix: Tensor) -> None:
-        self._dtype = matrix.dtype
-        self.write(matrix)
+        wide = matrix.float()
+        scales = wide.abs().amax(1, keepdim=True).clamp_(min=1e-30) / LARGEST
+        self._weights = (wide / scales).round_().to(torch.int8)
+        self._scales = scales[:, 0].bfloat16()
+        self.max_inputs = MAX_ROWS * matrix.shape[1]
 
     @staticmethod
     def takes(matrix: Tensor) -> bool:
-        # Without AVX-512 VNNI, sums of 8-bit products can saturate.
-        has_kernels = torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
-        return has_kernels and matrix.is_cpu and matrix.shape[1] % VECTOR == 0
-
-    def write(self, matrix: Tensor) -> None:
-        wide = matrix.float()
-        scales = _peaks(wide) / LARGEST
-        self._weights, self._scales = (wide / scales).round_().to(torch.int8), scales[:, 0]
-        self._short_scales = self._scales.bfloat16()
-        unit = self._scales / LARGEST
-        self._packed = (
-            torch.ops.onednn.qlinear_prepack(self._weights, None),
-            unit,
-            torch.zeros_like(unit, dtype=torch.long),
-            -OFFSET * self._weights.sum(1) * unit,
-        )
-        self._offset = torch.full((1,), OFFSET + 0.5, dtype=torch.float32, device="cpu")
-
-    def read(self) -> Tensor:
-        return (self._weights * self._scales[:, None]).to(self._dtype)
+        has_kernel = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+        return has_kernel and matrix.is_cpu and matrix.shape[1] % VECTOR == 0
 
     def multiply(self, rows: Tensor, bias: Tensor | None) -> Tensor:
-        """`rows` [..., in] give [..., out], in their own dtype."""
-        if rows.ndim != 2:
-            return self.multiply(rows.flatten(0, -2), bias).unflatten(0, rows.shape[:-1])
-        if rows.dtype != torch.bfloat16:
-            return self.multiply(rows.bfloat16(), bias).to(rows.dtype)
-        if rows.shape[0] <= FEW_ROWS:
-            product = torch._weight_int8pack_mm(
-                rows.contiguous(), self._weights, self._short_scales
-            )
-        else:
-            peaks = _peaks(rows)
-            rounded = torch.addcdiv(self._offset, rows, peaks, value=LARGEST).to(torch.uint8)
-            product = torch.ops.onednn.qlinear_pointwise.default(
-                rounded, 1.0, 0, *self._packed, 1.0, 0, torch.bfloat16, "none", [], ""
-            ).mul_(peaks)
+        """`rows` [..., in] give [..., out] in their own dtype, by way of bfloat16."""
+        if rows.ndim != 2 or rows.dtype != torch.bfloat16:
+            product = self.multiply(rows.flatten(0, -2).bfloat16(), bias)
+            return product.unflatten(0, rows.shape[:-1]).to(rows.dtype)
+        product = torch._weight_int8pack_mm(rows.contiguous(), self._weights, self._scales)
         return product if bias is None else product.add_(bias)
-
-
-def _peaks(rows: Tensor) -> Tensor:
-    """[R, 1], the largest magnitude in each of `rows` [R, D]. It is above 0."""
-    return rows.abs().amax(1, keepdim=True).clamp_(min=1e-30)

@@ -32,7 +32,8 @@ class Projection:
 
     def __init__(self, linears: Sequence[Any], rights: Rights) -> None:
         self._parts = [(linear.weight, linear.bias) for linear in linears]
-        self._packed: _PackedMatrix | Int8Matrix | None = None
+        self._packed: _PackedMatrix | None = None
+        self._int8: Int8Matrix | None = None
         weights, biases = zip(*self._parts, strict=True)
         sizes = [len(weight) for weight in weights]
         if _gains_by_packing(weights):
@@ -51,6 +52,8 @@ class Projection:
             self._parts = [(weight, bias)]
 
     def __call__(self, rows: Tensor) -> Tensor:
+        if self._int8 is not None and rows.numel() <= self._int8.max_inputs:
+            return self._int8.multiply(rows, self._bias)
         if self._packed is not None:
             return self._packed.multiply(rows, self._bias)
         outputs = [F.linear(rows, weight, bias) for weight, bias in self._parts]
@@ -58,12 +61,18 @@ class Projection:
 
     def add_to(self, total: Tensor, rows: Tensor) -> Tensor:
         """Adds the output for `rows` [T, in] to `total` [T, out], in place."""
-        if self._packed is None and len(self._parts) == 1 and self._parts[0][1] is None:
+        if (
+            (self._packed or self._int8) is None
+            and len(self._parts) == 1
+            and self._parts[0][1] is None
+        ):
             return total.addmm_(rows, self._parts[0][0].T)
         return total.add_(self(rows))
 
     def refresh(self) -> None:
         """Catches up with a change to the layers' weights."""
+        if self._int8 is not None:
+            self.quantise()
         if self._packed is not None:
             weights, biases = zip(*self._parts, strict=True)
             self._bias = _join_biases(biases)
@@ -71,14 +80,11 @@ class Projection:
                 self._packed.write(_join(weights))
 
     def quantise(self) -> None:
-        """From now on runs in int8, if the device has the kernels and the matrix is large."""
+        """Adds an int8 copy for passes over few rows, if it is large and the device has kernels."""
         weights, biases = zip(*self._parts, strict=True)
         is_large = sum(weight.numel() for weight in weights) >= MIN_PACKED_WEIGHTS
         if is_large and Int8Matrix.takes(weights[0]):
-            self._packed, self._bias = Int8Matrix(_join(weights)), _join_biases(biases)
-            for weight in weights:
-                if isinstance(weight, PackedWeight):
-                    weight._matrix = self._packed
+            self._int8, self._bias = Int8Matrix(_join(weights)), _join_biases(biases)
 
 
 class _PackedMatrix:
@@ -111,7 +117,7 @@ class PackedWeight(nn.Parameter):
     `weight[0]` or `weight.detach()`, is a view of that copy.
     """
 
-    _matrix: _PackedMatrix | Int8Matrix
+    _matrix: _PackedMatrix
     _rows: slice
     _VALUES = frozenset(("data", "T", "mT", "H", "mH", "real"))
     _METADATA = frozenset(

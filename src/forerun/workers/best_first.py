@@ -18,17 +18,20 @@ from forerun.kernels.tree import top_tokens
 from forerun.kernels.verify.noise import BLOCK, Stream
 from forerun.kernels.verify.torch_backend.distribution import Options
 from forerun.kernels.verify.torch_backend.noise import clocks
-from forerun.workers.chain import MIN_SCORING_TEMPERATURE
 from forerun.workers.drafting import DraftStep
 from forerun.workers.tree import NGRAM_SIZE
 
-# By the length of its match: an n-gram candidate's chance before the drafter has judged it, what
-# it adds to its logit then, and the share of the node's probability that it gets in any case.
-NGRAM_CHANCE = (0.0, 0.2, 0.4, 0.5, 0.6, 0.65, 0.7, 0.75, 0.88)
-NGRAM_BOOST = (0.0,) * 9
-NGRAM_SHARE = (0.0, 0.015, 0.075, 0.135, 0.195, 0.255, 0.315, 0.375, 0.435)
+# These are fitted for likelihood, with SmolLM2's 135M model on the greedy text of its 1.7B.
+SCORING_TEMPERATURE = 0.75
+# An n-gram candidate's chance until the drafter has judged it, by the length of its match.
+NGRAM_CHANCE = (0.0, 0.22, 0.5, 0.62, 0.66, 0.68, 0.7, 0.75, 0.88)
+# What it adds to its logit then. A whole model knows how to copy, so that is little.
+NGRAM_BOOST = 0.5
+# A pass adds about this share of its nodes' chances, less what they displace: a node's children may
+# all be wrong, and a run that is cut short gives the next step an easy start.
+PASS_YIELD = 0.65
 # The first pass takes the root's n-gram candidates down to this chance.
-MIN_FIRST_CHANCE = 0.3
+MIN_FIRST_CHANCE = 0.2
 # A node's distribution is taken to be that over this many of its likeliest tokens.
 CANDIDATES = 16
 
@@ -78,20 +81,18 @@ class _Tree:
         self.cells[path] = [*self.cells[path[:-1]], len(self.cells) - 1] if path else []
 
     def expand(self, path: Path, logits: dict[Path, float], width: int) -> None:
-        matched, guess = self.ngram(path)
+        _, guess = self.ngram(path)
         if guess in logits:
-            logits[guess] += NGRAM_BOOST[matched]
+            logits[guess] += NGRAM_BOOST
         if self.noise is not None:
             logits = _as_drawn(logits, self.temperature, self.noise[len(path)])
         ranked = sorted(logits, key=logits.__getitem__, reverse=True)
         best = logits[ranked[0]] if ranked else 0
-        weights = {t: math.exp((logits[t] - best) / MIN_SCORING_TEMPERATURE) for t in ranked}
-        score, share = self.scores[path], NGRAM_SHARE[matched]
-        unit = score * (1 - share) / max(sum(weights.values()), 1)
-        for token in ranked[:width]:
-            self.scores[path + token] = unit * weights[token]
-        if matched:
-            self.scores[path + guess] = min(unit * weights.get(guess, 0) + score * share, score)
+        weights = {t: math.exp((logits[t] - best) / SCORING_TEMPERATURE) for t in ranked}
+        unit = self.scores[path] / max(sum(weights.values()), 1)
+        # The n-gram candidate may be in this same pass, so it gets a score however low.
+        for token in ranked[:width] + list(guess):
+            self.scores[path + token] = unit * weights.get(token, 0)
 
     def likeliest(self, size: int, floor: float) -> list[Path]:
         """The root, and then at most `size` nodes. The sort is stable, so they form a tree."""
@@ -141,7 +142,7 @@ def grow_best_first(step: DraftStep, drafter: DraftModel, unseen_from: Tensor) -
         nodes = [t.next_nodes(width, floor, depth) for t, floor in zip(trees, floors, strict=True)]
         chances = zip(nodes, floors, strict=True)
         gain = sum(max(one - floor, 0) for each, floor in chances for one in each.values())
-        if gain <= prices.level or not all(nodes):
+        if PASS_YIELD * gain <= prices.level or not all(nodes):
             break
         _run_pass(step, drafter, trees, nodes)
     return _drafts(trees, config.max_drafts, prices.draft)

@@ -145,6 +145,8 @@ class DraftScheduler:
             level = (cost(batch, drafts, deepest) - shallow) / max(deepest - 1, 1)
             draft = (shallow - cost(batch, 0, 1)) / drafts
             self._prices[batch] = Prices(level * best_rate, draft * best_rate)
+            # The worker drops the drafts that don't pay, so an easy step may have more.
+            return DraftPlan(best.draft_len, 2 * (best.draft_budget or 0))
         return best
 
     def _round_budget(self, budget: int, batch: int) -> int:

@@ -87,6 +87,9 @@ def _write(pool: Tensor, dim: int, cells: Tensor, rows: Tensor) -> None:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, kind: AttentionKind) -> Tensor:
+    if query.is_cpu and query.dtype.itemsize == 2 and query.shape[2] == 1:
+        # In 16 bits, a CPU takes six times as long over a single row as over two.
+        return _attend(torch.cat([query, query], 2), key, value, bias, kind)[:, :, :1]
     if kind.softcap is None and kind.sinks is None:
         return F.scaled_dot_product_attention(query, key, value, bias, scale=kind.scale)
     scores = query @ key.mT * kind.scale
