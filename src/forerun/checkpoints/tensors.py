@@ -13,6 +13,13 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 # Where quantised and fine-tuned releases often put the MTP layers, without indexing them.
 MTP_WEIGHTS = "mtp.safetensors"
+PICKLED_WEIGHTS = "pytorch_model.bin"
+# safetensors refuses tensors that share memory, as tied ones do, or that are strided.
+_CONVERT = (
+    'python -c "import torch, safetensors.torch as st; st.save_file({k: v.contiguous().clone() '
+    f"for k, v in torch.load('{PICKLED_WEIGHTS}', 'cpu', weights_only=True).items()}}, "
+    f"'{WEIGHTS}')\""
+)
 
 
 class StoredTensors(Mapping[str, Tensor]):
@@ -71,7 +78,8 @@ def model_files(checkpoint: Checkpoint) -> dict[str, str]:
         if checkpoint.find_file(name):
             return _contents(checkpoint, name)
     files: dict[str, str] = {}
-    for name in matching(checkpoint.file_names(), "*.safetensors"):
+    names = checkpoint.file_names()
+    for name in matching(names, "*.safetensors"):
         contents = _contents(checkpoint, name)
         if twice := contents.keys() & files.keys():
             raise ValueError(
@@ -79,6 +87,11 @@ def model_files(checkpoint: Checkpoint) -> dict[str, str]:
                 f"{files[min(twice)]} or in {name}"
             )
         files |= contents
+    if not files and PICKLED_WEIGHTS in names:
+        raise FileNotFoundError(
+            f"{checkpoint} has no {WEIGHTS}, only {PICKLED_WEIGHTS}: a pickle, which Forerun "
+            f"doesn't open. If you trust it, run this in a local copy of the folder: {_CONVERT}"
+        )
     if not files:
         checkpoint.file(WEIGHTS)  # raises, with the reason
     return files

@@ -28,7 +28,10 @@ DEFAULTS = distillation.DistillSettings()
 def distill(
     model: Model,
     out: Annotated[Path, Option(help="The folder to write the drafter to.")],
-    method: Annotated[Literal["mtp", "dspark"], Option(help="The kind of drafter.")] = "mtp",
+    method: Annotated[
+        Literal["mtp", "dspark", "eagle3"],
+        Option(help="The kind of drafter. vLLM and SGLang can read an eagle3 one too."),
+    ] = "mtp",
     prompts: PromptFile = None,
     num_prompts: Annotated[
         int, Option(help="The model writes its own prompts until there are this many.")

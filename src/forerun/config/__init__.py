@@ -9,6 +9,7 @@ from forerun.config.decoding import (
 )
 from forerun.config.draft_target import DraftTargetDecodingConfig
 from forerun.config.dspark import DFlashDecodingConfig, DSparkDecodingConfig
+from forerun.config.eagle3 import Eagle3DecodingConfig
 from forerun.config.mtp import MTPDecodingConfig
 from forerun.config.ngram import NGramDecodingConfig
 from forerun.config.sampling import SamplingParams
@@ -18,6 +19,7 @@ __all__ = [
     "DSparkDecodingConfig",
     "DecodingConfig",
     "DraftTargetDecodingConfig",
+    "Eagle3DecodingConfig",
     "Gemma4AssistantDecodingConfig",
     "MTPDecodingConfig",
     "ModelDecodingConfig",

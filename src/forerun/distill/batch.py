@@ -38,6 +38,10 @@ class Batch:
         """[B, L, hidden size]."""
         return self._pad([example.states[feature] for example in self._examples])
 
+    def features(self, layers: Sequence[FeatureLayer]) -> Tensor:
+        """[B, L, features], those layers' states joined."""
+        return torch.cat([self.states(layer) for layer in layers], dim=2)
+
     def sample_anchors(self, count: int) -> Tensor:
         """[B, A] rows, at random. An example with fewer anchors is filled with other rows."""
         noise = torch.rand(self.tokens.shape, device=self._device)

@@ -1,13 +1,14 @@
 """What each kind of drafter learns: to predict the target's next states and distributions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from forerun.distill.batch import Batch, BatchAttention
-from forerun.drafters import DSparkDrafter, MTPDrafter
+from forerun.drafters import DSparkDrafter, Eagle3Drafter, MTPDrafter
 
 # Both distributions are sharpened, as acceptance is decided among the likeliest tokens.
 TEMPERATURE = 0.7
@@ -74,15 +75,29 @@ def mtp_loss(drafter: MTPDrafter, batch: Batch, teacher: Teacher) -> tuple[Tenso
     Returns:
         The loss, and [2]: how many first drafts agree with the target, out of how many.
     """
+    modules = [partial(drafter, module=module) for module in range(len(drafter.layers))]
+    return _chain_loss(modules, teacher.states.float(), batch, teacher)
+
+
+def eagle3_loss(drafter: Eagle3Drafter, batch: Batch, teacher: Teacher) -> tuple[Tensor, Tensor]:
+    """As `mtp_loss`, for a drafter with `norm_output`, whose states the target's head reads."""
+    features = batch.features(drafter.wiring.feature_layers).float()
+    return _chain_loss([drafter], drafter.project(features), batch, teacher)
+
+
+def _chain_loss(
+    modules: Sequence[Callable[..., Tensor]], states: Tensor, batch: Batch, teacher: Teacher
+) -> tuple[Tensor, Tensor]:
+    """The first of `modules` takes `states` [B, L, hidden size], and each other the last's."""
     attention = BatchAttention(batch)
 
     def run(hidden: Tensor, rows: Tensor, ahead: int, module: int, position: int) -> Tensor:
         tokens = batch.at(batch.tokens, rows + ahead).flatten()
         positions = (rows + position).flatten()
-        return drafter(tokens, hidden.flatten(0, 1), positions, attention, module).view_as(hidden)
+        return modules[module](tokens, hidden.flatten(0, 1), positions, attention).view_as(hidden)
 
-    rows, outputs, losses, agreements = batch.positions, [teacher.states.float()], [], []
-    for module in range(len(drafter.layers)):
+    rows, outputs, losses, agreements = batch.positions, [states], [], []
+    for module in range(len(modules)):
         outputs.append(run(outputs[-1], rows, module + 1, module, 0))
         labelled = batch.has_label(rows, module + 1)
         loss, agrees = teacher.loss(outputs[-1], rows + module + 1, labelled.float())
@@ -105,7 +120,7 @@ def dspark_loss(drafter: DSparkDrafter, batch: Batch, teacher: Teacher) -> tuple
     """Trains the block, the Markov head and the confidence head together. Returns as `mtp_loss`."""
     assert drafter.markov_head is not None
     attention = BatchAttention(batch)
-    features = torch.cat([batch.states(layer) for layer in drafter.feature_layers], dim=2)
+    features = batch.features(drafter.feature_layers)
     context = drafter.store_context(features.flatten(0, 1), batch.positions.flatten(), attention)
 
     attention.anchors = anchors = batch.sample_anchors(DSPARK_ANCHORS)

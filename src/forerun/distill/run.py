@@ -15,10 +15,11 @@ from forerun.checkpoints.distilled import describe_target, save_distilled
 from forerun.checkpoints.drafter import default_config, load_drafter
 from forerun.checkpoints.target import Target
 from forerun.config import SamplingParams
+from forerun.distill import eagle3
 from forerun.distill.batch import Batch
 from forerun.distill.calibration import fit_calibration, observe
 from forerun.distill.data import MIN_ANSWER_TOKENS, Example, FeatureWorker, answer, generate_data
-from forerun.distill.objectives import Teacher, dspark_loss, mtp_loss
+from forerun.distill.objectives import Teacher, dspark_loss, eagle3_loss, mtp_loss
 from forerun.distill.prompts import Question
 from forerun.distill.storage import check_replaceable, staged
 from forerun.distill.train import agreement_on, train
@@ -30,6 +31,7 @@ from forerun.models.parts import TransformersParts
 
 HELD_OUT_EVERY = 64
 FINAL_NORMS = ("norm", "final_layer_norm", "final_layernorm")
+OBJECTIVES: dict[str, Any] = {"mtp": mtp_loss, "dspark": dspark_loss, "eagle3": eagle3_loss}
 
 Report = Callable[[str, int, int, str], None]
 """Takes a stage's name, how much of it is done, out of how much, and a remark."""
@@ -40,7 +42,7 @@ class DistillSettings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    method: Literal["mtp", "dspark"] = "mtp"
+    method: Literal["mtp", "dspark", "eagle3"] = "mtp"
     num_prompts: int = Field(default=6144, ge=2)
     max_tokens: int = Field(default=160, ge=MIN_ANSWER_TOKENS, le=8192)
     epochs: PositiveInt = 4
@@ -52,9 +54,10 @@ class DistillSettings(BaseModel):
 
     @model_validator(mode="after")
     def _check_method(self) -> Self:
-        foreign = "block_size" if self.method == "mtp" else "num_nextn_predict_layers"
-        if getattr(self, foreign) != type(self).model_fields[foreign].default:
-            raise ValueError(f"{foreign} doesn't apply to the method {self.method}")
+        for name, method in {"num_nextn_predict_layers": "mtp", "block_size": "dspark"}.items():
+            is_set = getattr(self, name) != type(self).model_fields[name].default
+            if is_set and self.method != method:
+                raise ValueError(f"{name} doesn't apply to the method {self.method}")
         return self
 
 
@@ -136,9 +139,9 @@ def _fit(
     )
     token_ids, frequency_order = by_frequency[: settings.draft_vocab_size].to(target.device).sort()
     record = _describe(settings, target, features, len(token_ids), int(by_frequency[-1]))
-    drafter = _initialise(record, target, settings.seed)
+    drafter = _initialise(record, target, training, settings.seed)
     head = [part[token_ids].bfloat16() for part in target.head.parameters()]
-    objective = partial(dspark_loss if settings.method == "dspark" else mtp_loss, drafter)
+    objective = partial(OBJECTIVES[settings.method], drafter)
 
     def loss_of(batch: Batch) -> tuple[Tensor, Tensor]:
         return objective(batch, Teacher(batch, head, token_ids, frequency_order))
@@ -158,8 +161,11 @@ def _fit(
     tensors = drafter.state_dict() | {DRAFT_VOCAB: token_ids}
     agreement = agreement_on(loss_of, held_out, target.device)
     with staged(out) as folder:
-        save_distilled(folder, record, tensors)
-        if settings.method == "dspark":
+        if isinstance(record, eagle3.Eagle3Record):
+            eagle3.save_eagle3(folder, record, drafter, target, token_ids)
+        else:
+            save_distilled(folder, record, tensors)
+        if isinstance(record, DSparkRecord):
             report("Calibrating", 0, 1, "")
             calibration = _calibrate(folder, target, held_out, settings.max_tokens)
             save_distilled(folder, record.model_copy(update=calibration), tensors)
@@ -169,6 +175,8 @@ def _fit(
 
 
 def _feature_layers(settings: DistillSettings, target: Target) -> tuple[FeatureLayer, ...]:
+    if settings.method == "eagle3":
+        return (*eagle3.feature_layers(target), "final")
     depth = target.config.num_hidden_layers
     inner = sorted({depth // 3, 2 * depth // 3}) if settings.method == "dspark" else []
     return (*inner, "final")
@@ -180,7 +188,9 @@ def _describe(
     features: tuple[FeatureLayer, ...],
     draft_vocab_size: int,
     rarest_token: int,
-) -> Record:
+) -> Record | eagle3.Eagle3Record:
+    if settings.method == "eagle3":
+        return eagle3.Eagle3Record.describe(target, draft_vocab_size)
     shared: dict[str, Any] = {
         "target": describe_target(target),
         "draft_vocab_size": draft_vocab_size,
@@ -206,17 +216,21 @@ def _describe(
 
 
 @torch.no_grad()
-def _initialise(record: Record, target: Target, seed: int) -> Any:
+def _initialise(
+    record: Record | eagle3.Eagle3Record, target: Target, examples: Sequence[Example], seed: int
+) -> Any:
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         drafter: Any = record.build(TransformersParts(target)).float().requires_grad_()
         for weight in drafter.parameters():
             if weight.ndim > 1:
                 nn.init.normal_(weight, std=0.02)
+        if record.method == "eagle3":
+            eagle3.fit_first_weights(drafter, examples)
     # The output starts at the scale of the target's, which the shared head expects.
     if norms := [child for name, child in target.decoder.named_children() if name in FINAL_NORMS]:
         # Alternate signs pass a LayerNorm's centring, and their negative cancels its bias.
-        signs = torch.tensor([[1, -1]]).repeat(1, record.target.hidden_size // 2)
+        signs = torch.tensor([[1, -1]]).repeat(1, target.config.hidden_size // 2)
         signs = signs.to(target.device, target.dtype)
         scale = (norms[0](signs) - norms[0](-signs)) * signs / 2
         for module in drafter.layers if record.method == "mtp" else [drafter]:

@@ -12,6 +12,9 @@ from forerun.checkpoints.files import read_json
 from forerun.checkpoints.tensors import WEIGHTS
 from forerun.drafters.formats.distilled import FORMAT_KEY
 
+# Marks a drafter that we wrote in another project's layout.
+MAKER_KEY = "distilled_with"
+
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
@@ -37,7 +40,7 @@ def staged(folder: Path) -> Iterator[Path]:
 def check_replaceable(out: Path, overwrite: bool) -> None:
     """Refuses a folder whose contents a new drafter would destroy."""
     has_config, has_weights = (out / "config.json").exists(), (out / WEIGHTS).exists()
-    if FORMAT_KEY not in read_json(str(out)) if has_config else has_weights:
+    if not {FORMAT_KEY, MAKER_KEY} & read_json(str(out)).keys() if has_config else has_weights:
         raise ValueError(
             f"{out} holds a model that isn't a distilled drafter: choose another folder"
         )

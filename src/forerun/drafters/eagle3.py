@@ -40,7 +40,6 @@ class Eagle3Drafter(nn.Module):
 
     Args:
         layers: Each has its own cache. The first is made with an `attention_input_size`.
-        feature_size: The target's hidden size.
     """
 
     def __init__(
@@ -50,18 +49,20 @@ class Eagle3Drafter(nn.Module):
         wiring: Eagle3Wiring,
         *,
         hidden_size: int,
-        feature_size: int,
+        target_hidden_size: int,
+        target_layers: int,
         max_positions: int,
         eps: float,
     ) -> None:
         super().__init__()
         self.layers = nn.ModuleList(layers)
         self.vocabulary, self.wiring, self.max_positions = vocabulary, wiring, max_positions
+        self.target_layers = target_layers
         count = len(wiring.feature_layers)
-        joined = count * feature_size
+        joined = count * target_hidden_size
         self.input_norm = nn.RMSNorm(joined, eps) if wiring.norm_before_fc else nn.Identity()
         self.fc_norm = nn.ModuleList(
-            nn.RMSNorm(feature_size, eps) for _ in range(count * wiring.fc_norm)
+            nn.RMSNorm(target_hidden_size, eps) for _ in range(count * wiring.fc_norm)
         )
         has_fc = wiring.use_aux_hidden_state
         self.fc = nn.Linear(joined, hidden_size, bias=False) if has_fc else nn.Identity()

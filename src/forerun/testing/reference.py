@@ -90,10 +90,11 @@ class _Layer(nn.Module):
             config.num_key_value_heads * size,
             config.intermediate_size,
         )
+        inputs = spec.attention_input_size or width
         attention = {
-            "q": (width, own),
-            "k": (width, shared),
-            "v": (width, shared),
+            "q": (inputs, own),
+            "k": (inputs, shared),
+            "v": (inputs, shared),
             "o": (own, width),
         }
         mlp = {"gate": (width, inner), "up": (width, inner), "down": (inner, width)}
@@ -107,7 +108,8 @@ class _Layer(nn.Module):
             self.self_attn[name] = (
                 nn.RMSNorm(size, eps) if config.model_type == "qwen3" else nn.Identity()
             )
-        self.input_layernorm = nn.RMSNorm(width, eps)
+        if not spec.attention_input_size:
+            self.input_layernorm = nn.RMSNorm(width, eps)
         self.post_attention_layernorm = nn.RMSNorm(width, eps)
 
     def store_context(
@@ -118,7 +120,11 @@ class _Layer(nn.Module):
         attn.store(self._first_cache + cache, heads.repeat_interleave(self._group, 1).flatten(1))
 
     def forward(self, hidden: Tensor, positions: Tensor, attn: ToyAttention, cache: int) -> Tensor:
-        normed, spec, mlp = self.input_layernorm(hidden), self._spec, self.mlp
+        spec, mlp = self._spec, self.mlp
+        if spec.attention_input_size:
+            hidden, normed = hidden.tensor_split([-spec.attention_input_size], dim=1)
+        else:
+            normed = self.input_layernorm(hidden)
         self.store_context(normed, positions, attn, cache)
         queries = self._rotated("q", normed, positions) * self._size**-0.5
         attended = attn.attend(self._first_cache + cache, queries, spec.causal, spec.window)

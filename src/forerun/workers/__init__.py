@@ -6,6 +6,7 @@ from forerun.workers.chain import ChainBuilder
 from forerun.workers.draft_target import DraftTargetWorker
 from forerun.workers.drafting import DraftingWorker, DraftStep
 from forerun.workers.dspark import DSparkWorker
+from forerun.workers.eagle3 import Eagle3Worker
 from forerun.workers.mtp import mtp_worker
 from forerun.workers.mtp_dynamic_tree import MTPEagleDynamicTreeWorker
 from forerun.workers.mtp_eagle import MTPEagleWorker
@@ -30,6 +31,7 @@ __all__ = [
     "DraftTargetWorker",
     "DrafterLoader",
     "DraftingWorker",
+    "Eagle3Worker",
     "Gemma4AssistantWorker",
     "MTPEagleDynamicTreeWorker",
     "MTPEagleWorker",

@@ -6,8 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from forerun.config import MTPDecodingConfig
-from forerun.drafters import MTPDrafter
-from forerun.drafters.eagle3 import Eagle3Drafter
+from forerun.drafters import Eagle3Drafter, MTPDrafter
 from forerun.host import Drafts, RowLayout, WorkerNeeds
 from forerun.workers.base import require_config
 from forerun.workers.drafting import DraftingWorker, DraftStep

@@ -10,6 +10,7 @@ from forerun.drafters.formats.base import LayerSpec, StoredDrafter, TargetParts
 from forerun.drafters.formats.distilled import StoredDistilled
 from forerun.drafters.formats.draft_model import StoredDraftModel
 from forerun.drafters.formats.dspark import StoredDSpark
+from forerun.drafters.formats.eagle3 import StoredEagle3
 from forerun.drafters.formats.mtp import StoredMTP
 from forerun.drafters.formats.unknown import refuse_if_unknown
 
@@ -18,6 +19,7 @@ __all__ = ["LayerSpec", "StoredDrafter", "TargetParts", "build_drafter", "open_d
 # The first that recognises a checkpoint reads it.
 FORMATS: tuple[type[StoredDrafter], ...] = (
     StoredDistilled,
+    StoredEagle3,
     StoredDSpark,
     StoredAssistant,
     StoredDraftModel,
