@@ -111,7 +111,8 @@ class Pool:
         for request, places in zip(self.requests, self.places, strict=True):
             cells = cache[places].double().repeat_interleave(heads // cache.shape[1], dim=1)
             for index in range(request.rows):
-                seen = cells[request.seen(index, kind.window, kind.causal)]
+                window = kind.window + index if kind.anchored else kind.window
+                seen = cells[request.seen(index, window, kind.causal)]
                 scores = (seen[..., :key_size] * next(remaining)).sum(-1) * kind.scale
                 if kind.softcap is not None:
                     scores = kind.softcap * torch.tanh(scores / kind.softcap)

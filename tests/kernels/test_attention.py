@@ -65,6 +65,12 @@ def test_prompts_and_decodes_in_one_batch(device, dtype, options):
     check_attention(Pool(MIXED, (2, 32), dtype, device, padding=3, slack=2), **options)
 
 
+def test_an_anchored_window_counts_from_the_first_row(device):
+    pool = Pool(MIXED, (1, 32), torch.float32, device, padding=1)
+    for causal in (True, False):
+        check_attention(pool, heads=2, window=3, causal=causal, anchored=True)
+
+
 @pytest.mark.parametrize("requests", [MIXED, [Request(700, 2)]], ids=["mixed", "split"])
 def test_sinks_take_their_share_once(device, requests):
     sinks = torch.tensor([-2.0, 0.5, 3.0, 7.0], device=device)

@@ -75,7 +75,18 @@ CASES = {
     ),
     "speculators DFlash llama config": partial(speculators, kind="dflash", family=LlamaConfig),
     "speculators DFlash from anchor": partial(speculators, kind="dflash", sample_from_anchor=True),
+    "speculators sliding": partial(speculators, kind="dflash", layers=MIXED),
+    "speculators sliding llama config": partial(
+        speculators,
+        kind="dflash",
+        family=LlamaConfig,
+        layers={"sliding_window": 2, "layer_types": ["sliding_attention"] * 2},
+    ),
+    "speculators sliding non-causal": partial(
+        speculators, kind="dspark", layers=MIXED, sliding_window_non_causal=True
+    ),
     "speculators DFlash 2": partial(speculators, kind="dflash2"),
+    "speculators DFlash 2 sliding": partial(speculators, kind="dflash2", layers=MIXED),
     "SpecForge DFlash": partial(specforge, name="DFlashDraftModel", **MIXED),
     "SpecForge DSpark rank 0": partial(specforge, name="DSparkDraftModel"),
     "SpecForge DSpark on Gemma": partial(
@@ -282,6 +293,7 @@ LILICORR = {"projector_type": "lilicorr", "lilicorr_vector_eps": 0.1} | {
         "logit_scale",
     )
 }
+LILICORR_LOSS = {"lilicorr_w_ce": 1.0, "lilicorr_w_margin": 0.0, "lilicorr_w_pen": 0.0}
 DOMINO = {"projector_type": "domino", "emb_dim": 8, "gru_hidden_dim": 8}
 
 
@@ -291,7 +303,7 @@ DOMINO = {"projector_type": "domino", "emb_dim": 8, "gru_hidden_dim": 8}
         (partial(speculators, kind="xpress"), "xpress"),
         (partial(specforge, name="DominoDraftModel", nested=DOMINO), "DominoDraftModel"),
         (partial(modelopt, architecture=DOMINO), "domino"),
-        (partial(modelopt, architecture=LILICORR), "LiLiCorrDraftModel"),
+        (partial(modelopt, architecture=LILICORR, **LILICORR_LOSS), "LiLiCorrDraftModel"),
     ],
 )
 def test_other_architectures_are_refused_by_name(save, name, tmp_path):

@@ -211,7 +211,7 @@ class DSparkDrafter(nn.Module):
         features, state = self.markov_head(embedded, hidden, state)
         return MarkovStep(features, embedded, state)
 
-    def follow(self, previous: Tensor, hidden: Tensor, state: Tensor) -> MarkovStep:
+    def follow(self, previous: Tensor, hidden: Tensor, state: Tensor | None) -> MarkovStep:
         """`condition` for training, with the confidence logit in place of `embedded`."""
         step = self.condition(previous, hidden, state)
         return step._replace(embedded=self.confidence_logits(hidden[..., None, :], [step])[..., 0])

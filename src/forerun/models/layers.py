@@ -128,7 +128,7 @@ class WrappedBlockLayer(WrappedLayer):
 class _FilteredLayer(Qwen3DecoderLayer):
     """DFlash 2's. As a class of its own it is never fused."""
 
-    def forward(self, hidden: Tensor, filters: Any, **keywords: Any) -> Tensor:  # type: ignore[override]
+    def forward(self, hidden: Tensor, filters: Any, **keywords: Any) -> Tensor:
         def attend(normed: Tensor) -> Tensor:
             return self.self_attn(normed[None], attention_mask=None, **keywords)[0][0]
 

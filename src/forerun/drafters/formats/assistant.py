@@ -70,9 +70,12 @@ class StoredAssistant(StoredDrafter):
         prefixes = {f"model.layers.{index}.": layer for index, layer in enumerate(layers)}
         self.load(wanted, prefixes, tensors)
 
-        head = partial(drafter.masked_embedding, weight) if is_clustered else target.linear(weight)
-        cap = None if is_clustered else text.get("final_logit_softcapping")
-        head = Vocabulary(target.embedding, head).capped(cap).head
+        head: Callable[[Tensor], Tensor]
+        if is_clustered:
+            head = partial(drafter.get_submodule("masked_embedding"), weight)
+        else:
+            plain = Vocabulary(target.embedding, target.linear(weight))
+            head = plain.capped(text.get("final_logit_softcapping")).head
         if suppressed := config.get("suppress_tokens"):
             head = partial(_without, torch.tensor(suppressed, device=target.device), head)
         drafter.vocabulary = Vocabulary(target.embedding, head)

@@ -114,6 +114,8 @@ class StoredDSpark(StoredDrafter):
         layers, convolutions = [], []
         for index, (causal, window) in enumerate(zip(layout.causal, layout.windows, strict=True)):
             own = spec._replace(index=index, causal=causal, window=window)
+            if layout.anchored and window is not None:
+                own = own._replace(window=window + 1, anchored=True)  # the anchor counts here
             layers.append(target.make_layer(own))
             if self._convolution is not None:
                 convolutions.append([BlockConvolution(width, *self._convolution) for _ in range(2)])

@@ -45,6 +45,8 @@ def paged_attention(
     check_tensor("sinks", kind.sinks, (heads,))
     if heads % pool.shape[-2]:
         raise ValueError(f"{pool.shape[-2]} KV heads can't serve {heads} heads")
+    if kind.anchored and plan.layout.tree is not None:
+        raise ValueError("an anchored window can't follow a tree")
     return backend.choose(torch_backend, pool).paged_attention(queries, pools, plan, kind)
 
 

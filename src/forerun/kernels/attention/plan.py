@@ -17,6 +17,7 @@ class AttentionKind:
 
     Attributes:
         sinks: [heads], a score that joins each head's softmax and has no value.
+        anchored: Count every row's window back from its request's first row. Not for trees.
     """
 
     scale: float
@@ -24,6 +25,7 @@ class AttentionKind:
     softcap: float | None = None
     causal: bool = True
     sinks: Tensor | None = field(default=None, compare=False)
+    anchored: bool = False
 
     def __post_init__(self) -> None:
         if self.window is not None and self.window < 1:

@@ -43,7 +43,7 @@ def store_kv(keys: Tensor, values: Tensor, pools: Pools, plan: PagedPlan) -> Non
 def paged_attention(queries: Tensor, pools: Pools, plan: PagedPlan, kind: AttentionKind) -> Tensor:
     num_rows, heads, key_size = queries.shape
     sizes = (heads, key_size, pools.value_size, pools.tensors[0].shape[-2:], len(pools.tensors))
-    signature = (sizes, kind.window, kind.causal, queries.dtype)
+    signature = (sizes, kind.window, kind.causal, kind.anchored, queries.dtype)
     if signature not in plan.shared:
         plan.shared[signature] = _plan_groups(plan, heads, pools, kind)
     groups, sources = plan.shared[signature]
@@ -125,7 +125,11 @@ def _plan_groups(
         # A request with fewer rows repeats its last one.
         rows = layout.offsets[members, None] + torch.arange(num_queries, device=device)
         rows = torch.minimum(rows, layout.last_rows[members, None])
-        visible = layout.visible(rows, num_cells, kind.window, kind.causal)
+        visible = layout.visible(
+            rows, num_cells, None if kind.anchored else kind.window, kind.causal
+        )
+        if kind.anchored:
+            visible &= layout.visible(rows[:, :1], num_cells, kind.window, causal=False)
         # A cell that no row sees may hold NaN, which a weight of 0 wouldn't silence, or lie on no
         # page. The request's last cell is read in its place.
         cells = torch.arange(num_cells, device=device)

@@ -90,6 +90,7 @@ def paged_attention(queries: Tensor, pools: Pools, plan: PagedPlan, kind: Attent
             softcap=None if kind.softcap is None else float(kind.softcap),
             window=kind.window,
             causal=int(kind.causal),
+            anchored=int(kind.anchored),
             PAGE_SIZE=plan.page_size,
             KEY_SIZE=key_size,
             KEY_MAIN=config.key_main,

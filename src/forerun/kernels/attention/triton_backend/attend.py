@@ -16,6 +16,7 @@ _FLOOR = tl.constexpr(-1e30)
 @triton.jit(
     do_not_specialize=(
         *("page_table", "table_stride", "num_words", "real_rows", "total_rows", "window", "causal"),
+        "anchored",
     )
 )
 def paged_attention_kernel(
@@ -40,6 +41,7 @@ def paged_attention_kernel(
     softcap: tl.tensor | None,
     window: tl.tensor | None,
     causal: tl.tensor,
+    anchored: tl.tensor,
     PAGE_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -93,7 +95,7 @@ def paged_attention_kernel(
     if window is None:
         first_cells = tl.zeros((TILE,), tl.int32)
     else:
-        first_cells = tl.maximum(start + indices - window + 1, 0)
+        first_cells = tl.maximum(start + tl.where(anchored != 0, 0, indices) - window + 1, 0)
         has_tree = tl.full((TILE,), num_words, tl.int32) > 0
         first_cells = tl.load(packed_tree, has_tree, first_cells).to(tl.int32)
     begin, end = tl.min(first_cells), tl.max(last_cells) + 1
