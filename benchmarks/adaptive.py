@@ -95,6 +95,24 @@ def steer(llm: LLM, texts: Tensor) -> None:
     llm.core.runner.target_pass = steered
 
 
+def take_turns(
+    engines: dict[str, LLM], results: dict[str, list[Generation]], untimed: int, timed: int
+) -> dict[str, tuple[int, float]]:
+    """Each engine's tokens and seconds, while its requests write `timed` tokens each on average."""
+    tokens, seconds = dict.fromkeys(engines, 0), dict.fromkeys(engines, 0.0)
+    for goal in range(untimed, untimed + timed + 1, SLICE_TOKENS):
+        for name, llm in engines.items():
+            before = written = sum(len(result.token_ids) for result in results[name])
+            start = time.perf_counter()
+            while written < goal * len(results[name]):
+                llm.step()
+                written = sum(len(result.token_ids) for result in results[name])
+            if goal > untimed:
+                seconds[name] += time.perf_counter() - start
+                tokens[name] += written - before
+    return {name: (tokens[name], seconds[name]) for name in engines}
+
+
 def throughputs(engines: dict[str, LLM], answers: list[Generation], batch: int) -> dict[str, float]:
     """Tokens per second at a constant batch size. The engines take turns every few tokens."""
     texts = torch.zeros(batch, MAX_SEQ_LEN + 1, dtype=torch.long)
@@ -114,16 +132,9 @@ def throughputs(engines: dict[str, LLM], answers: list[Generation], batch: int) 
         }
         # Prefill isn't timed, and nor are the steps that first meet each shape.
         untimed = WARM_UP_TOKENS if number == 0 else 1
-        for goal in range(untimed, untimed + tokens_each + 1, SLICE_TOKENS):
-            for name, llm in engines.items():
-                before = written = sum(len(result.token_ids) for result in results[name])
-                start = time.perf_counter()
-                while written < goal * batch:
-                    llm.step()
-                    written = sum(len(result.token_ids) for result in results[name])
-                if goal > untimed:
-                    seconds[name] += time.perf_counter() - start
-                    tokens[name] += written - before
+        for name, (written, spent) in take_turns(engines, results, untimed, tokens_each).items():
+            tokens[name] += written
+            seconds[name] += spent
         for name, llm in engines.items():
             for result, answer in zip(results[name], chosen, strict=True):
                 llm.abort(result)

@@ -1,6 +1,8 @@
 """A Llama checkpoint, written as a bfloat16 GGUF file that takes token ids."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 import gguf
 import torch
@@ -8,14 +10,18 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 
-def write_gguf(model: PreTrainedModel, path: Path) -> None:
+def write_gguf(model: PreTrainedModel, path: Path, tokenizer: Any = None) -> None:
+    """llama.cpp's server needs a `tokenizer`, of byte-level BPE, even to be given token ids."""
     config = model.config
     if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
         raise ValueError("only Llama models with unscaled rotary embeddings can be converted")
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
-    writer.add_tokenizer_model("none")
+    if tokenizer is None:
+        writer.add_tokenizer_model("none")
+    else:
+        _add_tokenizer(writer, tokenizer, config.vocab_size)
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_block_count(config.num_hidden_layers)
@@ -44,6 +50,19 @@ def write_gguf(model: PreTrainedModel, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Any, vocab_size: int) -> None:
+    texts = {token: text for text, token in tokenizer.get_vocab().items()}
+    kinds = dict.fromkeys(tokenizer.added_tokens_decoder, gguf.TokenType.CONTROL)
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("default")
+    writer.add_token_list([texts.get(token, f"[PAD{token}]") for token in range(vocab_size)])
+    writer.add_token_types([kinds.get(token, gguf.TokenType.NORMAL) for token in range(vocab_size)])
+    writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_add_bos_token(False)
 
 
 def _interleave_halves(weight: Tensor, head_size: int) -> Tensor:

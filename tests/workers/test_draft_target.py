@@ -9,7 +9,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from forerun import LLM, DraftTargetDecodingConfig, SamplingParams, get_spec_worker
-from forerun.checkpoints.draft_model import load_small_model
 from forerun.checkpoints.drafter import default_config
 from forerun.checkpoints.target import Target
 from forerun.cli.lineup import configs_to_compare
@@ -63,9 +62,8 @@ def imitation(model, noise=0.25, vocab_size=None):
 
 
 def engine(model, small, config=(), prices=None, **options):
-    target = Target(model)
     config = DraftTargetDecodingConfig(**{"max_draft_len": 3} | FIXED | dict(config))
-    llm = LLM(target, config, draft_model=load_small_model(small, target), **options)
+    llm = LLM(model, config, draft_model=small, **options)
     llm.core.speculator.draft_scheduler.prices = lambda batch: prices
     return llm
 
@@ -150,9 +148,9 @@ def test_fixed_trees_are_those_of_the_model_alone():
 def test_each_row_of_a_priced_tree_is_its_path_run_alone(ngrams, monkeypatch):
     model, expanded, expand = tiny_model(), [], best_first._Tree.expand
 
-    def note(tree, path, logits, width):
+    def note(tree, path, logits, *others):
         expanded.append(([*map(ord, tree.text + path)], len(path), dict(logits)))
-        expand(tree, path, logits, width)
+        expand(tree, path, logits, *others)
 
     monkeypatch.setattr(best_first._Tree, "expand", note)
     config = TREE | {"max_draft_len": 5, "use_ngram_grafts": ngrams}
@@ -210,9 +208,8 @@ def test_a_priced_tree_foresees_the_targets_draws():
 
 def test_the_scheduler_sets_prices():
     model = tiny_model()
-    target = Target(model)
     config = DraftTargetDecodingConfig(use_dynamic_tree=True)
-    llm = LLM(target, config, draft_model=load_small_model(model, target), max_batch_size=1)
+    llm = LLM(model, config, draft_model=model, max_batch_size=1)
     llm.core.speculator.adapt(lambda: lambda batch, drafts, depth: 100 + drafts + 5 * depth)
     seen = []
     llm.worker.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[5].prices))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from forerun.checkpoints.distilled import warn_if_retrained
@@ -15,7 +16,7 @@ from forerun.checkpoints.quantisation import dequantise, fp8_block
 from forerun.checkpoints.side_files import drafter_config
 from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import read_tensors, tensor_files
-from forerun.config import DecodingConfig, load_decoding_config
+from forerun.config import DecodingConfig, DraftTargetDecodingConfig, load_decoding_config
 from forerun.config.ngram import DEFAULT_NGRAM_TREE
 from forerun.drafters.formats import StoredDrafter, open_drafter
 from forerun.drafters.formats.distilled import StoredDistilled
@@ -96,6 +97,10 @@ def load_speculation(
         config = load_decoding_config(config)
     if draft_model is None:
         draft_model = load_draft_model(config, CheckpointLoader(target))
+    elif isinstance(config, DraftTargetDecodingConfig) and isinstance(draft_model, PreTrainedModel):
+        draft_model = load_small_model(draft_model, target)
+        if config.draft_precision == "auto":
+            draft_model.quantise()
     return get_spec_worker(config and config.resolve_for(draft_model)), draft_model
 
 

@@ -32,7 +32,7 @@ NGRAM_BOOST = 0.5
 PASS_YIELD = 0.65
 # The first pass takes the root's n-gram candidates down to this chance.
 MIN_FIRST_CHANCE = 0.2
-# A node's distribution is taken to be that over this many of its likeliest tokens.
+# A node's children come from this many of its likeliest tokens.
 CANDIDATES = 16
 
 Path = str
@@ -80,7 +80,8 @@ class _Tree:
     def place(self, path: Path) -> None:
         self.cells[path] = [*self.cells[path[:-1]], len(self.cells) - 1] if path else []
 
-    def expand(self, path: Path, logits: dict[Path, float], width: int) -> None:
+    def expand(self, path: Path, logits: dict[Path, float], mass: float, width: int) -> None:
+        """Adds children from a node's likeliest tokens, which share that much of its chance."""
         _, guess = self.ngram(path)
         if guess in logits:
             logits[guess] += NGRAM_BOOST
@@ -89,7 +90,7 @@ class _Tree:
         ranked = sorted(logits, key=logits.__getitem__, reverse=True)
         best = logits[ranked[0]] if ranked else 0
         weights = {t: math.exp((logits[t] - best) / SCORING_TEMPERATURE) for t in ranked}
-        unit = self.scores[path] / max(sum(weights.values()), 1)
+        unit = self.scores[path] * min(mass, 1) / max(sum(weights.values()), 1)
         # The n-gram candidate may be in this same pass, so it gets a score however low.
         for token in ranked[:width] + list(guess):
             self.scores[path + token] = unit * weights.get(token, 0)
@@ -202,11 +203,13 @@ def _run_pass(
     inputs = torch.tensor(tokens), torch.tensor(positions), step.attn, torch.tensor(logit_rows)
     logits = drafter(*inputs)
     count = min(max(CANDIDATES, step.config.tree_width), logits.shape[1])
-    columns = top_tokens(logits, torch.ones(len(logits)), count)[0]
-    rows = zip(owned, columns.tolist(), logits.gather(1, columns).tolist(), strict=True)
-    for (tree, path), candidates, values in rows:
+    temperatures = torch.tensor([max(tree.temperature, SCORING_TEMPERATURE) for tree, _ in owned])
+    columns, chances = top_tokens(logits, temperatures, count)
+    found = columns, logits.gather(1, columns), chances.sum(1)
+    rows = zip(owned, *(each.tolist() for each in found), strict=True)
+    for (tree, path), candidates, values, mass in rows:
         finite = {chr(t): v for t, v in zip(candidates, values, strict=True) if math.isfinite(v)}
-        tree.expand(path, finite, step.config.tree_width)
+        tree.expand(path, finite, mass, step.config.tree_width)
 
 
 def _drafts(trees: list[_Tree], size: int, floor: float) -> Drafts:

@@ -1,0 +1,1 @@
+"""A model and its draft model, in Forerun, llama.cpp and transformers."""
