@@ -46,7 +46,7 @@ class CausalLM:
         self.dtype: torch.dtype = self.model.dtype
         self.device: torch.device = self.model.device
         self.vocab_size: int = self.model.get_output_embeddings().weight.shape[0]
-        self.max_positions = _max_positions(self.config)
+        self.max_positions = max_positions(self.config)
         eos = self.model.generation_config.eos_token_id
         self.eos_token_ids: tuple[int, ...] = (eos,) if isinstance(eos, int) else tuple(eos or ())
 
@@ -112,7 +112,7 @@ class CausalLM:
         return self.model.get_input_embeddings() if feature < 0 else self.decoder.layers[feature]
 
 
-def _max_positions(config: Any) -> int:
+def max_positions(config: Any) -> int:
     rope = getattr(config, "rope_parameters", None) or {}
     # There is one set of parameters, or one for each type of layer.
     ropes = [each for each in rope.values() if isinstance(each, dict)] or [rope]
