@@ -1,12 +1,15 @@
 """Tokens per step of n-grams and the example drafters at fixed sizes, and DSpark's calibration."""
 
+from functools import partial
 from statistics import fmean
+from typing import Any
 
 from benchmarks import demo_model
 from benchmarks.demo_model import DSPARK, FIXED, MAX_SEQ_LEN, MTP, tree
 from forerun import (
     LLM,
     DSparkDecodingConfig,
+    Eagle3DecodingConfig,
     MTPDecodingConfig,
     NGramDecodingConfig,
     SamplingParams,
@@ -41,17 +44,27 @@ SETTINGS = {
 }
 
 
+def eagle3_settings(folder: str) -> dict[str, Any]:
+    make = partial(Eagle3DecodingConfig, speculative_model=folder, **FIXED)
+    return {
+        "EAGLE-3, chain of 3": (make(max_draft_len=3), SAMPLED),
+        "EAGLE-3, tree of 15": (make(**TREE_15), [0.0]),
+    }
+
+
 def main() -> None:
     parser = demo_model.parser("acceptance", __doc__)
     parser.add_argument("--only", default="", help="Run the settings whose names begin with this.")
     parser.add_argument("--model", default=demo_model.MODEL, help="Only n-grams suit another.")
     parser.add_argument("--every", type=int, default=1, help="Take only every so many prompts.")
+    parser.add_argument("--eagle3", help="A folder from `forerun distill --method eagle3`.")
     arguments = parser.parse_args()
+    settings = SETTINGS | (eagle3_settings(arguments.eagle3) if arguments.eagle3 else {})
     plain, prompts = demo_model.load(arguments.prompts, arguments.model)
     prompts = prompts[:: arguments.every]
     encoded = [encode(plain, prompt.question) for prompt in prompts]
     rows = []
-    for name, (config, temperatures) in SETTINGS.items():
+    for name, (config, temperatures) in settings.items():
         if not name.startswith(arguments.only):
             continue
         # A public pool meets the prompts one after another, and starts empty.

@@ -15,7 +15,6 @@ from safetensors.torch import load_file, save_file
 from specforge.export.checkpoint_io import apply_legacy_rope_scaling
 from specforge.modeling.draft.llama3_eagle import LlamaForCausalLMEagle3
 from specforge.modeling.draft.peagle import PEagleDraftModel as SpecForgePEagle
-from speculators import SpeculatorModel
 from speculators.losses import resolve_loss_config
 from speculators.models import peagle
 from speculators.models.eagle3 import Eagle3DraftModel
@@ -37,6 +36,7 @@ from tests.models import (
     tiny_model,
     tiny_tokenizer,
 )
+from tests.publishers.eagle3_acceptance import load_with_speculators
 from tests.references import build_tree, paths_of, record_drafts
 
 DEPTH, MASK = 3, 7
@@ -225,11 +225,8 @@ def test_what_distill_writes_drafts_alike_under_speculators(tmp_path, monkeypatc
     settings, folder = DistillSettings(method="eagle3", **sizes), tmp_path / "drafter"
     with torch.enable_grad():
         distill(target, tiny_tokenizer(), folder, tmp_path / "work", settings)
-    drafter = SpeculatorModel.from_pretrained(folder, dtype=torch.float32)
-    eager = copy.deepcopy(drafter.config)
-    eager.transformer_layer_config._attn_implementation = "eager"
-    (loaded := Eagle3DraftModel(eager)).load_state_dict(drafter.state_dict())
-    check_chains(target, folder, speculators_oracle(model, loaded), drafter.d2t)
+    drafter = load_with_speculators(folder)
+    check_chains(target, folder, speculators_oracle(model, drafter), drafter.d2t)
 
     # SGLang reads the flat keys, as SpecForge's class does.
     theirs = LlamaForCausalLMEagle3(config := AutoConfig.from_pretrained(folder))

@@ -41,7 +41,9 @@ class FusedLayer(nn.Module):
             window=getattr(attention, "sliding_window", window),
             causal=attention.is_causal,
         )
-        self._input_norm = _norm_of(layer.input_layernorm)
+        # EAGLE-3's first layer has none: its rows hold the residual, and then attention's input.
+        self._input_norm = layer.input_layernorm and _norm_of(layer.input_layernorm)
+        self._width = attention.o_proj.out_features
         self._mlp_norm = _norm_of(layer.post_attention_layernorm)
         self._head_norms = None
         if hasattr(attention, "q_norm"):
@@ -66,7 +68,10 @@ class FusedLayer(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The queries, keys and values [T, heads, D] of the layer's input [T, hidden size]."""
         query_heads, kv_heads, (cos, sin) = self._query_heads, self._kv_heads, rotation
-        heads = self._qkv(rms_norm(hidden, *self._input_norm))
+        norm = self._input_norm
+        heads = self._qkv(
+            rms_norm(hidden, *norm) if norm else hidden[:, self._width :].contiguous()
+        )
         heads = heads.view(hidden.shape[0], -1, self._head_size)
         heads, values = heads.split_with_sizes([query_heads + kv_heads, kv_heads], 1)
         heads = rotate_heads(heads, query_heads, cos[0], sin[0], self._head_norms)
@@ -86,7 +91,8 @@ class FusedLayer(nn.Module):
         hidden, cache = hidden_states[0], CacheKey.of(self._number, draft_cache)
         attended = attn_metadata.attend(cache, *self.heads(hidden, position_embeddings), self._kind)
         total = self._output(attended.flatten(1))
-        normed = rms_norm(total, *self._mlp_norm, residual=hidden)
+        residual = hidden if self._input_norm else hidden[:, : self._width].contiguous()
+        normed = rms_norm(total, *self._mlp_norm, residual=residual)
         if not self._feed_forward:
             return total + self._own_feed_forward(normed[None])
         gate_and_up, down = self._feed_forward

@@ -150,7 +150,7 @@ class WrappedInputLayer(WrappedLayer):
     """EAGLE-3's first layer, whose input rows hold the residual and then what attention reads."""
 
     def __init__(self, layer: Any, rotary: Any, keywords: dict[str, Any], width: int) -> None:
-        layer.input_layernorm, attention = nn.Identity(), layer.self_attn
+        layer.input_layernorm, attention = None, layer.self_attn
         for name in ("q_proj", "k_proj", "v_proj"):
             usual = getattr(attention, name)
             setattr(attention, name, nn.Linear(width, usual.out_features, usual.bias is not None))
@@ -160,6 +160,8 @@ class WrappedInputLayer(WrappedLayer):
         self, hidden: Tensor, positions: Tensor, attn_metadata: Attention, cache: int
     ) -> Tensor:
         layer, width = self.wrapped, self.wrapped.hidden_size
+        if hasattr(layer, "fused"):
+            return super().forward(hidden, positions, attn_metadata, cache)
         residual, joined = hidden[None, :, :width], hidden[None, :, width:]
         rotation = self._rotary(residual, positions[None])
         attended, _ = layer.self_attn(

@@ -171,6 +171,10 @@ class _Model(nn.Module):
         return states | {"final": self.norm(states[len(self.layers) - 1])}
 
     def _draft_layer(self, spec: LayerSpec) -> _Layer:
+        if spec.anchored or spec.sinks or spec.filtered or spec.target_cache is not None:
+            raise ValueError(
+                "the reference has no anchored windows, sinks, filters or shared caches"
+            )
         family = {"model_type": spec.model_type} if spec.model_type else self._config
         layer = _Layer({**family, **spec.options}, spec, first_cache=len(self.layers))
         self.cache_width = max(self.cache_width, layer.cache_width)
