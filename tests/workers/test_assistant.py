@@ -1,6 +1,7 @@
 """Gemma 4's assistant, built, saved and run by transformers' own class."""
 
 import copy
+import itertools
 import json
 
 import pytest
@@ -10,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from forerun import LLM, Gemma4AssistantDecodingConfig, SamplingParams
 from forerun.checkpoints.drafter import default_config
 from forerun.checkpoints.target import Target
+from forerun.host import DraftPlan
 from forerun.testing.probes import capture_on_cpu
 from tests.engine.test_lossless import OPTIONS
 from tests.models import (
@@ -168,12 +170,15 @@ def test_output_equals_plain_decoding(shape, stored):
     assert results[1].stats.cached_prompt_tokens == 16
 
 
-def test_replayed_steps_give_what_eager_ones_do(stored):
-    folder, target, _ = stored
-    graphed, eager = (engine(folder, target, **TREE) for _ in range(2))
-    graphed.core.runner.use_graphs(capture_on_cpu)
-    params = SamplingParams(temperature=0.7, seed=0, max_tokens=12)
-    ours, theirs = (llm.generate(PROMPTS[:3], params) for llm in (graphed, eager))
+@pytest.mark.parametrize("options", [{"use_block_verification": True}, TREE])
+def test_replayed_steps_give_what_eager_ones_do(options, stored, native_device):
+    folder, target = stored[0], gemma(dtype=torch.float32)
+    graphed, eager = (engine(folder, target, native_device, **options) for _ in range(2))
+    eager.core.runner.graphs = None
+    if native_device.type == "cpu":
+        graphed.core.runner.use_graphs(capture_on_cpu)
+    params = SamplingParams(temperature=0.7, seed=0, max_tokens=8)
+    ours, theirs = (llm.generate(PROMPTS[:2], params) for llm in (graphed, eager))
     assert len(graphed.core.runner.graphs)
     assert [(r.token_ids, r.stats) for r in ours] == [(r.token_ids, r.stats) for r in theirs]
 
@@ -183,6 +188,7 @@ def test_every_back_end_drafts_the_same_trees(device, tmp_path):
     model = assistant(tmp_path, target)
     tree = {"use_dynamic_tree": True, "dynamic_tree_max_topK": 3, "max_total_draft_tokens": 12}
     llm = engine(tmp_path, target, device, **tree, max_draft_len=2, use_ngram_grafts=False)
+    llm.core.runner.graphs = None  # a replay runs no hooks
     records = record_drafts(llm)
     llm.generate(PROMPTS[2], SamplingParams(temperature=1, seed=0, max_tokens=2))
     [_, (sequence, _, drafts)] = records
@@ -190,6 +196,16 @@ def test_every_back_end_drafts_the_same_trees(device, tmp_path):
     path = [tokens[parents[-1] - 1], tokens[-1]]
     chances = their_logits(target, model, sequence, path).softmax(1)[[0, 1], path]
     assert float(drafts.survival[0, -1]) == pytest.approx(float(chances.prod()), abs=1e-4)
+
+
+def test_the_scheduler_may_idle_and_resume(stored):
+    folder, target, _ = stored
+    llm = engine(folder, target, adaptive_draft_len=True)
+    plans = itertools.cycle([DraftPlan(0, 0)] * 2 + [DraftPlan(3, None)] * 3 + [DraftPlan(2, 1)])
+    llm.core.speculator.draft_scheduler.plan = lambda batch: next(plans)
+    [result] = llm.generate(PROMPTS[2], SamplingParams(temperature=0, max_tokens=16))
+    assert result.token_ids == transformers_greedy(target, PROMPTS[2], 16)
+    assert result.stats.accepted
 
 
 def test_the_kind_is_found_from_the_checkpoint(stored):

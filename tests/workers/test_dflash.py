@@ -21,7 +21,7 @@ PADDED = 50
 
 def padded_target():
     """Two tokens wider than the drafter."""
-    return tiny_model("qwen3", num_hidden_layers=3, vocab_size=PADDED)
+    return tiny_model("qwen3", torch.float32, num_hidden_layers=3, vocab_size=PADDED)
 
 
 @pytest.fixture(scope="module")
@@ -45,15 +45,15 @@ def folder(tmp_path_factory):
     return folder
 
 
-def engine(folder, **options):
+def engine(folder, device="cpu", **options):
     config = {"decoding_type": "DFlash", "speculative_model": folder, "adaptive_draft_len": False}
     sizes = {"max_batch_size": 3, "prefill_chunk_size": 8, "max_seq_len": 64}
-    return LLM(padded_target(), config | options, **sizes)
+    return LLM(padded_target(), config | options, device=device, **sizes)
 
 
 @pytest.mark.parametrize("shape", [{}, TREE])
 def test_output_equals_plain_decoding(shape, folder):
-    llm, plain = engine(folder, **shape), LLM(padded_target())
+    llm, plain = engine(folder, **shape), LLM(padded_target(), device="cpu")
     params = [SamplingParams(seed=i, max_tokens=24, **options) for i, options in enumerate(OPTIONS)]
     params[0] = SamplingParams(seed=0, max_tokens=24, logit_bias={PADDED - 1: 6.0})
     seeded = token_ids(llm.generate(PROMPTS, params))
@@ -69,14 +69,16 @@ def test_output_equals_plain_decoding(shape, folder):
     [{"use_block_verification": True}, {"decoding_type": "DSpark", "adaptive_draft_len": True}],
 )
 def test_other_methods_the_scheduler_and_the_older_name(options, folder):
-    expected = token_ids(LLM(padded_target()).generate(PROMPTS[1], GREEDY))
+    expected = token_ids(LLM(padded_target(), device="cpu").generate(PROMPTS[1], GREEDY))
     assert token_ids(engine(folder, **options).generate(PROMPTS[1], GREEDY)) == expected
 
 
 @pytest.mark.parametrize("options", [{"use_rejection_sampling": True}, TREE])
-def test_replayed_steps_give_what_eager_ones_do(options, folder):
-    graphed, eager = (engine(folder, **options) for _ in range(2))
-    graphed.core.runner.use_graphs(capture_on_cpu)
+def test_replayed_steps_give_what_eager_ones_do(options, folder, native_device):
+    graphed, eager = (engine(folder, native_device, **options) for _ in range(2))
+    eager.core.runner.graphs = None
+    if native_device.type == "cpu":
+        graphed.core.runner.use_graphs(capture_on_cpu)
     params = SamplingParams(temperature=0.7, seed=0, max_tokens=10)
     ours, theirs = (llm.generate(PROMPTS[:2], params) for llm in (graphed, eager))
     assert len(graphed.core.runner.graphs)
