@@ -133,9 +133,10 @@ def dspark_loss(drafter: DSparkDrafter, batch: Batch, teacher: Teacher) -> tuple
 
     steps, state = [], drafter.first_state(block[:, :, 0])
     for tokens, hidden in zip(previous.unbind(2), block.unbind(2), strict=True):
-        steps.append(drafter.follow(tokens, hidden, state))
+        steps.append(drafter.condition(tokens, hidden, state))
         state = steps[-1].state
-    markov, confidence, _ = (torch.stack(parts, dim=2) for parts in zip(*steps, strict=True))
+    markov = torch.stack([step.features for step in steps], dim=2)  # type: ignore[misc]
+    confidence = drafter.confidence_logits(block, steps)
     predicted = block + drafter.markov_head.markov_w2(markov)
     labelled = batch.has_label(anchors[..., None], ahead)
     loss, agrees = teacher.loss(predicted, rows, labelled * torch.exp(-(ahead - 1) / DSPARK_DECAY))

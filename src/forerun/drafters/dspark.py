@@ -211,11 +211,6 @@ class DSparkDrafter(nn.Module):
         features, state = self.markov_head(embedded, hidden, state)
         return MarkovStep(features, embedded, state)
 
-    def follow(self, previous: Tensor, hidden: Tensor, state: Tensor | None) -> MarkovStep:
-        """`condition` for training, with the confidence logit in place of `embedded`."""
-        step = self.condition(previous, hidden, state)
-        return step._replace(embedded=self.confidence_logits(hidden[..., None, :], [step])[..., 0])
-
     def confidence_logits(self, rows: Tensor, steps: Sequence[MarkovStep]) -> Tensor:
         """[..., K] float32, uncalibrated, for `rows` [..., K, hidden size] and their K steps."""
         if self._confidence_reads_token:
