@@ -20,6 +20,16 @@ MOE = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
 ROUTED = MOE | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1}
 LATENT = {"q_lora_rank": 16, "kv_lora_rank": 12, "qk_rope_head_dim": 8, "qk_nope_head_dim": 4}
 LATENT |= {"v_head_dim": 6, "num_key_value_heads": 4}
+# The keys of deepseek-ai/DeepSeek-V3.2's config.json and of zai-org/GLM-5.2's, with smaller sizes.
+# With few heads, an indexer's ReLU would tie its scores at 0.
+INDEXED = ROUTED | LATENT | {"index_head_dim": 12, "index_n_heads": 24, "first_k_dense_replace": 1}
+INDEXED |= {"norm_topk_prob": True, "routed_scaling_factor": 2.5, "scoring_func": "sigmoid"}
+YARN = {"beta_fast": 32, "beta_slow": 1, "factor": 8, "original_max_position_embeddings": 32}
+DEEPSEEK_V32 = INDEXED | {"index_topk": 16, "n_group": 2, "rope_theta": 10000}
+DEEPSEEK_V32 |= {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "type": "yarn"}}
+GLM_5 = INDEXED | {"index_topk": 5, "indexer_types": ["full", "shared"], "rms_norm_eps": 1e-5}
+GLM_5 |= {"index_share_for_mtp_iteration": True, "indexer_rope_interleave": True}
+GLM_5 |= {"rope_interleave": True, "rope_parameters": {"rope_theta": 8e6, "rope_type": "default"}}
 DELTA_NET = {
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "linear_attention", "full_attention"],
@@ -58,6 +68,10 @@ QWEN_3_5 = {"count_key": "mtp_num_hidden_layers", "norm_offset": 1}
 LAYOUTS = {
     "deepseek_v3": Layout(
         ROUTED | LATENT | {"first_k_dense_replace": 1}, {"first_k_dense_replace": 0}, **AFTER_TARGET
+    ),
+    "deepseek_v32": Layout(DEEPSEEK_V32, {"first_k_dense_replace": 0}, **AFTER_TARGET),
+    "glm_moe_dsa": Layout(
+        GLM_5, {"first_k_dense_replace": 0, "indexer_types": ["full"]}, **AFTER_TARGET
     ),
     "glm4_moe": Layout(
         ROUTED | {"attention_bias": True, "use_qk_norm": True},

@@ -5,7 +5,6 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM
 
 from forerun.checkpoints.target import Target
-from tests.families.published import LATENT, ROUTED
 from tests.models import tiny_model
 
 LLAMA_4 = {"intermediate_size_mlp": 16, "num_local_experts": 2}
@@ -19,7 +18,7 @@ T5 = {"d_model": 8, "d_ff": 8, "d_kv": 4, "num_layers": 1, "num_heads": 2, "voca
         ("doge", {}, "uses `attention_mask`"),
         ("llama4_text", LLAMA_4, "chunked_attention layers"),
         ("llama4_text", LLAMA_4 | UNCHUNKED, "scaled by the cache's length"),
-        ("deepseek_v32", ROUTED | LATENT | {"index_n_heads": 1}, "index|sparse"),
+        ("llama", {"index_topk": 8}, "a sparse attention indexer"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
         ("minimax", {"num_local_experts": 2}, "linear_attention layers"),
         ("phimoe", {"num_local_experts": 2, "sliding_window": 4}, "sliding window of 4"),

@@ -9,7 +9,15 @@ import torch
 
 import forerun.kernels
 from forerun.kernels import devices
-from tests.kernels import sm90, test_attention, test_layer, test_ngram, test_recurrent, test_tree
+from tests.kernels import (
+    sm90,
+    test_attention,
+    test_layer,
+    test_ngram,
+    test_recurrent,
+    test_sparse,
+    test_tree,
+)
 from tests.kernels.verify import test_sm90 as test_verify
 
 REGISTER_FILE, TENSOR_MEMORY_COLUMNS = 65_536, 512
@@ -23,6 +31,7 @@ def launch_all_but_attention():
     test_tree.launch_score_children(4)
     test_ngram.launch_lookup(1, 4096, 4, 8)
     test_recurrent.published_layer(delta_rule=True, tree=True)
+    test_sparse.launch_all()
     test_verify.launch_verify(1, 3, test_verify.GREEDY)
     test_verify.launch_verify(256, 7, test_verify.TRUNCATED, "rejection")
     test_verify.launch_verify(8, 7, test_verify.TRUNCATED, "block")

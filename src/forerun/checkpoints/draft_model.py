@@ -12,6 +12,8 @@ def load_small_model(model: ModelSource, target: Target) -> DraftModel:
     """Any model that could be a target, in this target's dtype and on its device."""
     small = Target(model, target.dtype, target.device)
     name = small.source or type(small.model).__name__
+    if small.is_sparse:
+        raise ValueError(f"{name} can't be a draft model: it has sparse attention")
     ours, theirs = _ordinary_tokens(small.source), _ordinary_tokens(target.source)
     if ours is None or theirs is None:
         check_widths(small.vocab_size, target.vocab_size, name)

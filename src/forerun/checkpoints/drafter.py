@@ -17,11 +17,12 @@ from forerun.checkpoints.side_files import drafter_config
 from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import read_tensors, tensor_files
 from forerun.config import DecodingConfig, DraftTargetDecodingConfig, load_decoding_config
-from forerun.config.ngram import DEFAULT_NGRAM_TREE
+from forerun.config.ngram import DEFAULT_NGRAM_TREE, NGramDecodingConfig
 from forerun.drafters.formats import StoredDrafter, open_drafter
 from forerun.drafters.formats.distilled import StoredDistilled
 from forerun.drafters.formats.draft_model import StoredDraftModel
 from forerun.drafters.formats.mtp import StoredMTP
+from forerun.drafters.formats.streams import StoredStreams
 from forerun.models.fusion import speed_up
 from forerun.models.parts import TransformersParts
 from forerun.workers import SpecWorkerBase, get_spec_worker, load_draft_model
@@ -38,14 +39,18 @@ class CheckpointLoader:
         return read_json(files), read_tensors(files)
 
     def load(self, source: str | None, decoding_type: str | None = None) -> Any:
-        if source is None:
-            own = self.open_own() if decoding_type in (None, "MTP") else None
-            is_there = own and (own.num_modules or own.declared)
-            return self.build(own) if own and is_there else None
-        stored = self.open(source)
+        stored: StoredDrafter
+        if source is not None:
+            stored = self.open(source)
+        else:
+            own = self.open_own() if decoding_type in (None, "MTP", "DSpark") else None
+            if own is None or not (own.num_modules or own.declared):
+                return None
+            stored = own
         if decoding_type not in (None, stored.decoding_type):
             raise ValueError(
-                f"{source} is a drafter for {stored.decoding_type}, which {decoding_type} can't run"
+                f"{stored.source} {'is' if source else 'has'} a drafter for "
+                f"{stored.decoding_type}, which {decoding_type} can't run"
             )
         return self.build(stored)
 
@@ -56,7 +61,10 @@ class CheckpointLoader:
 
     def open_mtp(self, source: str, family: MTPFamily | None = None) -> StoredMTP:
         files = self._files(source)
-        return StoredMTP(read_json(files), tensor_files(files), self._parts, files, family)
+        config, names = read_json(files), tensor_files(files)
+        if family is None and StoredStreams.recognises(config, names):
+            return StoredStreams(config, names, self._parts, files)
+        return StoredMTP(config, names, self._parts, files, family)
 
     def open_own(self) -> StoredMTP | None:
         """What the target's own checkpoint holds, if it is of a family with MTP layers."""
@@ -116,6 +124,6 @@ def default_config(target: Target, drafter: str | None = None) -> DecodingConfig
         # Fine-tuning often drops the MTP tensors, and leaves their number in the config.
         if own and (fault := own.disagreement()):
             warnings.warn(f"{fault}: drafting with n-grams", stacklevel=2)
-        return DEFAULT_NGRAM_TREE
+        return DEFAULT_NGRAM_TREE if target.takes_trees else NGramDecodingConfig()
     options = {"decoding_type": stored.decoding_type, "speculative_model": drafter}
     return load_decoding_config(options | dict(stored.options))

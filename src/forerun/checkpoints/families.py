@@ -78,6 +78,30 @@ def _exaone_options(config: Any, module: int) -> dict[str, Any]:
     }
 
 
+def _indexed_attention(config: Any, module: int) -> dict[str, Any]:
+    return _full_attention(config, module) | {"indexer_types": ["full"]}
+
+
+_DEEPSEEK_V4_NAMES = {
+    "self_attn.": "attn.",
+    "sinks": "attn_sink",
+    "q_a_proj": "wq_a",
+    "q_a_norm": "q_norm",
+    "q_b_proj": "wq_b",
+    "kv_proj": "wkv",
+    "o_a_proj": "wo_a",
+    "o_b_proj": "wo_b",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "attn_hc.": "hc_attn_",
+    "ffn_hc.": "hc_ffn_",
+    "mlp.": "ffn.",
+    "e_score_correction_bias": "bias",
+    "gate_proj": "w1",
+    "down_proj": "w2",
+    "up_proj": "w3",
+}
+
 _QWEN = MTPFamily(
     ("qwen3_next",),
     layers="mtp.layers.",
@@ -90,6 +114,19 @@ _QWEN = MTPFamily(
 
 FAMILIES = (
     MTPFamily(("deepseek_v3",)),
+    MTPFamily(("deepseek_v32", "glm_moe_dsa"), layer_options=_indexed_attention),
+    # `StoredStreams` knows the tensors outside its layers.
+    MTPFamily(
+        ("deepseek_v4",),
+        layers="mtp.",
+        continues_numbering=False,
+        layer_options=lambda config, module: {
+            "layer_types": ["sliding_attention"],
+            "mlp_layer_types": ["moe"],
+        },
+        renames=_DEEPSEEK_V4_NAMES,
+        copies=(".emb.tok_emb.weight", ".embed.weight", ".head.weight"),
+    ),
     MTPFamily(("glm4_moe", "glm4_moe_lite")),
     _QWEN,
     replace(

@@ -45,6 +45,15 @@ TINY_MODELS: dict[str, dict[str, Any]] = {
         "linear_num_key_heads": 1,
         "linear_num_value_heads": 2,
     },
+    "deepseek_v32": {
+        "num_hidden_layers": 1,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 64,
+        "index_n_heads": 8,
+        "index_topk": 128,
+    },
 }
 _TREE = MTPDecodingConfig(use_dynamic_tree=True, max_draft_len=3, adaptive_draft_len=False).resolve(
     1

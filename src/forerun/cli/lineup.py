@@ -53,7 +53,9 @@ def _candidates(target: Target, drafters: Sequence[str], usual: bool) -> list[Na
     candidates: list[NamedConfig] = []
     defaults = [default_config(target, drafter) for drafter in drafters]
     if usual:
-        candidates.append(("n-gram", DEFAULT_NGRAM_TREE))
+        candidates.append(
+            ("n-gram", DEFAULT_NGRAM_TREE if target.takes_trees else NGramDecodingConfig())
+        )
         defaults.insert(0, default_config(target))
     for config in defaults:
         if not isinstance(config, NGramDecodingConfig):
@@ -62,4 +64,4 @@ def _candidates(target: Target, drafters: Sequence[str], usual: bool) -> list[Na
             tree = options | {"use_dynamic_tree": True, "max_draft_len": None}
             candidates.append((f"{options['decoding_type']} chain", config.model_validate(chain)))
             candidates.append((f"{options['decoding_type']} tree", config.model_validate(tree)))
-    return candidates
+    return [each for each in candidates if target.takes_trees or not each[1].drafts_trees]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from forerun.drafters.vocabulary import Vocabulary
-from forerun.host import DecoderLayer
+from forerun.host import DecoderLayer, FeatureLayer
 
 
 class LayerStack(nn.ModuleList):
@@ -72,6 +72,8 @@ class MTPDrafter(nn.Module):
         max_positions: The positions that the layers can take. Later rows reuse the last one,
             which only costs acceptance.
     """
+
+    feature_layers: tuple[FeatureLayer, ...] = ("final",)
 
     def __init__(
         self, layers: Sequence[MTPModule], vocabulary: Vocabulary, max_positions: int

@@ -10,7 +10,8 @@ from forerun.engine.pages import PAGE_SIZE, pages_for
 from forerun.engine.recurrent import LayerStates, SlotRecurrence, allocate_states
 from forerun.host import Phase, RowLayout, SpecMetadata
 from forerun.kernels.attention import AttentionKind, PagedPlan, move_path, paged_attention, store_kv
-from forerun.models.attention import CacheKey
+from forerun.kernels.attention.pools import LayerCache
+from forerun.models.attention import CacheKey, cell_shape, is_latent
 
 
 class AttentionBackend:
@@ -49,11 +50,12 @@ class PagedAttention:
     def read(self, cache: CacheKey, queries: Tensor, kind: AttentionKind) -> Tensor:
         return paged_attention(queries, self._cache[cache], self._current_plan(), kind)
 
-    def store(self, cache: CacheKey, keys: Tensor, values: Tensor) -> Tensor:
+    def store(self, cache: CacheKey, keys: Tensor, values: Tensor) -> LayerCache:
         """Stores the rows of the current layout, and returns the pool that holds them."""
-        pool = self._cache.layer(cache, (keys.shape[1], keys.shape[2] + values.shape[2]))
-        store_kv(keys, values, pool, self._current_plan())
-        return pool
+        pool = self._cache.layer(cache, cell_shape(keys, values))
+        pools = (pool, pool[..., : values.shape[2]]) if is_latent(keys, values) else pool
+        store_kv(keys, values, pools, self._current_plan())
+        return pools
 
     def commit_path(self, layout: RowLayout, path: Tensor) -> None:
         if layout.tree is not None:

@@ -14,6 +14,7 @@ from forerun.engine.pipeline import Pipeline
 from forerun.engine.request import Request
 from forerun.engine.runner import Runner
 from forerun.engine.scheduler import Scheduler
+from forerun.engine.sparse import SparseBackend, entry_cell_shapes
 from forerun.engine.step_cost import MeasuredStepCost
 from forerun.engine.warm_up import compile_kernels
 from forerun.host import RequestTable
@@ -57,16 +58,23 @@ class EngineCore:
         needs = speculator.needs
         if needs.thinking_tokens and forced_acceptance is not None:
             raise ValueError("forced_acceptance excludes use_relaxed_acceptance_for_thinking")
+        if needs.branches and not target.takes_trees:
+            raise ValueError(
+                f"a {target.config.model_type} model can't verify trees, as each branch would pool "
+                "its tokens differently: draft chains, without use_dynamic_tree"
+            )
         # Drafts take cells beyond a request's own tokens.
         overhang = needs.max_drafts + needs.lookahead_cells
         cache = PagedCache(
-            target.cache_shapes,
+            target.cache_shapes | entry_cell_shapes(target),
             num_slots=max_batch_size,
             cells_per_slot=max_seq_len + overhang,
             dtype=target.dtype,
             device=target.device,
         )
-        attention = AttentionBackend(target, cache, max_batch_size)
+        attention = (SparseBackend if target.is_sparse else AttentionBackend)(
+            target, cache, max_batch_size
+        )
         self.runner = Runner(target, speculator, attention, forced_acceptance)
         if kv_cache_tokens is None:
             demand = memory.CacheDemand(max_batch_size, max_seq_len, min_seq_len, overhang)

@@ -40,6 +40,16 @@ class Attention(Protocol):
         """Only attends, to what the cache holds already."""
 
 
+def is_latent(keys: Tensor, values: Tensor) -> bool:
+    """Whether the values are a view of the keys' first channels, and need no room of their own."""
+    return keys.data_ptr() == values.data_ptr() and keys.stride() == values.stride()
+
+
+def cell_shape(keys: Tensor, values: Tensor) -> tuple[int, int]:
+    """What a cache holds of one row: (KV heads, channels)."""
+    return keys.shape[1], keys.shape[2] + (0 if is_latent(keys, values) else values.shape[2])
+
+
 def _attend(
     module: nn.Module,
     queries: Tensor,

@@ -16,6 +16,7 @@ from forerun.models.attention import IMPLEMENTATION, Attention
 from forerun.models.experts import choose_experts
 from forerun.models.fusion import refresh, speed_up
 from forerun.models.internals import times_written
+from forerun.models.latent import hook_latent_layers, is_sparse, refresh_widened
 from forerun.models.packing import Rights, linear_of, release_files
 from forerun.models.recurrent import hook_recurrent_layers
 from forerun.models.support import probe_layers
@@ -33,7 +34,10 @@ class CausalLM:
         head: The whole output head.
         ranks, shards: Set under tensor parallelism, where a call gives this rank's logits only.
         is_recurrent: Whether some layers carry a state in place of a KV cache.
-        cache_shapes: For each attention layer, its cache cell: (KV heads, key size + value size).
+        is_sparse: Whether its layers need a `SparseAttention`.
+        takes_trees: Whether a pass may have a tree's rows.
+        cache_shapes: For each attention layer, its `cell_shape`.
+        ring_shapes: For each layer that keeps only its recent rows, what it keeps.
         state_shapes: For each recurrent layer, the shapes of a request's window and state.
     """
 
@@ -52,10 +56,16 @@ class CausalLM:
 
         self.model.set_attn_implementation(IMPLEMENTATION)
         hook_recurrent_layers(self.decoder, self.config.model_type)
-        choose_experts(self.model)
+        self.is_sparse = is_sparse(self.config.model_type)
+        if not tensor_parallel:
+            hook_latent_layers(self.decoder, self.config.model_type)
+        elif self.is_sparse:
+            raise ValueError(f"tensor_parallel doesn't support {self.config.model_type} models")
+        choose_experts(self.decoder)
         probe = probe_layers(self.model, self)
         self.cache_shapes, self.state_shapes = probe.cache_shapes, probe.state_shapes
-        self.is_recurrent = bool(self.state_shapes)
+        self.ring_shapes, self.takes_trees = probe.ring_shapes, not probe.ring_shapes
+        self.is_recurrent = bool(self.state_shapes or self.ring_shapes)
         # A tied weight has another reader, such as the embedding, which needs it unpacked.
         uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
         speed_up(model, Rights(is_ours, lambda each: is_ours and uses[id(each)] == 1))
@@ -75,6 +85,7 @@ class CausalLM:
         """Renews the packed copies; by default only if torch has counted a write to a weight."""
         if (writes := times_written(self.watched)) != self._writes or always:
             refresh(self.model.modules())
+            refresh_widened(self.model)
             self._writes = writes
 
     def __call__(
@@ -91,7 +102,7 @@ class CausalLM:
 
         def keep(name: FeatureLayer, module: nn.Module, inputs: Any, output: Any) -> None:
             if get_ident() == thread:  # another engine may be running the same modules
-                states[name] = (output if isinstance(output, Tensor) else output[0])[0]
+                states[name] = (output if isinstance(output, Tensor) else output[0])[0].flatten(1)
 
         with ExitStack() as hooks:
             for name in features:

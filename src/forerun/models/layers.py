@@ -23,7 +23,9 @@ from forerun.kernels.attention import AttentionKind
 from forerun.models.assistant import assistant_layer, run_assistant_layer
 from forerun.models.attention import IMPLEMENTATION, Attention, CacheKey
 from forerun.models.causal_lm import CausalLM
+from forerun.models.compressed import window_keys
 from forerun.models.internals import float32_modules
+from forerun.models.latent import hook_latent_layers
 
 _OWN_FAMILIES: dict[str, tuple[Any, Any, Any]] = {
     "llama": (LlamaConfig, LlamaDecoderLayer, LlamaRotaryEmbedding),
@@ -55,7 +57,7 @@ class WrappedLayer(nn.Module):
     def forward(
         self, hidden: Tensor, positions: Tensor, attn_metadata: Attention, cache: int, **more: Any
     ) -> Tensor:
-        return self.wrapped(
+        output = self.wrapped(
             hidden[None],
             position_embeddings=self._rotary and self._rotary(hidden[None], positions[None]),
             position_ids=positions[None],
@@ -63,7 +65,8 @@ class WrappedLayer(nn.Module):
             draft_cache=cache,
             **self._keywords,
             **more,
-        )[0]
+        )
+        return (output if isinstance(output, Tensor) else output[0])[0]
 
     def store(
         self, hidden: Tensor, positions: Tensor, attn_metadata: Attention, cache: int
@@ -125,6 +128,28 @@ class WrappedBlockLayer(WrappedLayer):
         attn_metadata.store(CacheKey(True, cache), keys[0], values[0])
 
 
+class WrappedStreamLayer(WrappedBlockLayer):
+    """DeepSeek-V4's layer, whose rows are [T, streams * hidden size]. Its context is one stream."""
+
+    def __init__(self, layer: Any, rotary: Any, spec: LayerSpec) -> None:
+        name = layer.self_attn.rope_layer_type
+        super().__init__(layer, lambda *inputs: {name: rotary(*inputs, layer_type=name)})
+        layer.self_attn.is_causal = spec.causal
+        self.kind = {"anchored": True} if spec.anchored else {}
+
+    def forward(
+        self, hidden: Tensor, positions: Tensor, attn_metadata: Any, cache: int, **more: Any
+    ) -> Tensor:
+        streams = hidden.unflatten(1, (self.wrapped.attn_hc.hc_mult, -1))
+        return super().forward(streams, positions, attn_metadata, cache, **more).flatten(1)
+
+    def store_context(
+        self, context: Tensor, positions: Tensor, attn_metadata: Attention, cache: int
+    ) -> None:
+        keys = window_keys(self.wrapped.self_attn, context, self._rotary(context, positions[None]))
+        attn_metadata.store(CacheKey(True, cache), keys, keys)
+
+
 class _FilteredLayer(Qwen3DecoderLayer):
     """DFlash 2's. As a class of its own it is never fused."""
 
@@ -173,6 +198,11 @@ class WrappedInputLayer(WrappedLayer):
 
 def make_layer(target: CausalLM, spec: LayerSpec) -> WrappedLayer:
     """A fresh layer, in the target's dtype and on its device."""
+    if target.ring_shapes and (spec.model_type or "layer_types" not in spec.options):
+        raise ValueError(
+            f"a {target.config.model_type} model's residual has several streams, which only its "
+            "own DSpark or MTP layers can read"
+        )
     with local_torch_dtype(target.dtype), target.device:
         if spec.target_cache is not None:
             return WrappedAssistantLayer(*assistant_layer(target, spec))
@@ -214,11 +244,17 @@ def _target_layer(target: CausalLM, spec: LayerSpec) -> WrappedLayer:
     for module in layer.modules():
         if hasattr(module, "sinks") and not has_sinks:
             module.register_parameter("sinks", None)
+        # A distilled head attends to every token, as nothing would train its indexer.
+        if hasattr(module, "indexer") and "indexer_types" not in options:
+            module.indexer = None
+    hook_latent_layers(layer, config.model_type)
     # As in the target: rounding a router's scores would change the choice of experts.
     precise = float32_modules(target.model)
     for name, tensor in layer.state_dict(keep_vars=True).items():
         if any(part in name for part in precise) and tensor.dtype.itemsize < 4:
             tensor.data = tensor.data.float()
+    if target.ring_shapes:
+        return WrappedStreamLayer(layer, target.decoder.rotary_emb, spec)
     return WrappedLayer(layer, rotary)
 
 

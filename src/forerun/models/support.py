@@ -7,10 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from forerun.kernels.attention import AttentionKind
-from forerun.models.attention import CacheKey
+from forerun.models.attention import CacheKey, cell_shape
+from forerun.models.latent import is_sparse
 from forerun.models.recurrent import HYBRIDS, RECURRENT_LAYER
+from forerun.models.sparse import Compressor
 
 ATTENTION_LAYERS = ("full_attention", "sliding_attention")
+COMPRESSED_LAYERS = ("compressed_sparse_attention", "heavily_compressed_attention")
+# The second is what transformers 5.17 calls the first.
+SPARSE_LAYERS = ("indexed_attention", "deepseek_sparse_attention", *COMPRESSED_LAYERS)
 FEED_FORWARD_LAYERS = ("mlp", "moe")
 
 # Options that act only on long sequences, or past the attention hook, so that no probe finds them.
@@ -31,6 +36,19 @@ class StateShapes(NamedTuple):
     state: tuple[int, ...]
 
 
+class RingShapes(NamedTuple):
+    """One request's share of a layer that calls `attend_recent`.
+
+    Attributes:
+        rings: (rows, channels) of its window, and of its compressor's inputs if it has one.
+        ratio, entry_size: How many tokens make an entry, and its channels.
+    """
+
+    rings: list[tuple[int, int]]
+    ratio: int = 1
+    entry_size: int = 0
+
+
 def check_config(whole_config: Any, name: str) -> None:
     """Refuses what a config alone gives away, which is before any weight is read."""
     if whole_config.is_encoder_decoder:
@@ -39,11 +57,13 @@ def check_config(whole_config: Any, name: str) -> None:
     known = {*ATTENTION_LAYERS}
     if config.model_type in HYBRIDS:
         known |= {RECURRENT_LAYER, *FEED_FORWARD_LAYERS}
+    if is_sparse(config.model_type):
+        known |= {*SPARSE_LAYERS, "index_topk"}
     if unknown := set(_layer_types(config)) - known:
         raise ValueError(f"{name} has {', '.join(sorted(unknown))} layers, which aren't supported")
     for option, feature in _UNSUPPORTED_OPTIONS.items():
         # A multimodal model may be bidirectional among an image's tokens alone.
-        if getattr(config, option, None) not in (None, False, [], "vision"):
+        if getattr(config, option, None) not in (None, False, [], "vision") and option not in known:
             raise ValueError(f"{name} has {feature} (`{option}`), which isn't supported")
     if not getattr(config, "is_causal", True):
         raise ValueError(f"{name} has bidirectional attention, which isn't supported")
@@ -69,7 +89,8 @@ class Probe:
     """Stands in for a host, to see what each layer asks of it. No row of it sees another.
 
     Attributes:
-        cache_shapes: For each attention layer, its cache cell: (KV heads, key size + value size).
+        cache_shapes: For each attention layer, its `cell_shape`.
+        ring_shapes: Those of each layer that keeps only its recent rows.
         state_shapes: Those of each recurrent layer.
     """
 
@@ -77,14 +98,50 @@ class Probe:
         self.recurrence = self
         self.cache_shapes: dict[int, tuple[int, int]] = {}
         self.state_shapes: dict[int, StateShapes] = {}
+        self.ring_shapes: dict[int, RingShapes] = {}
         self.kinds: list[tuple[int, AttentionKind]] = []
         self.first_inputs: Tensor | None = None
 
     def attend(
         self, cache: CacheKey, queries: Tensor, keys: Tensor, values: Tensor, kind: AttentionKind
     ) -> Tensor:
-        self.cache_shapes[cache.number] = keys.shape[1], keys.shape[2] + values.shape[2]
-        self.kinds.append((cache.number, kind))
+        self.cache_shapes[cache.number] = cell_shape(keys, values)
+        return self._watch(cache.number, queries, keys, values, kind)
+
+    def attend_selected(
+        self,
+        cache: CacheKey,
+        queries: Tensor,
+        cells: Tensor,
+        value_size: int,
+        kind: AttentionKind,
+        choice: object,
+    ) -> tuple[Tensor, None]:
+        return self.attend(cache, queries, cells[:, None], cells[:, None, :value_size], kind), None
+
+    def attend_recent(
+        self,
+        layer: int,
+        queries: Tensor,
+        keys: Tensor,
+        kind: AttentionKind,
+        compressor: Compressor | None,
+    ) -> Tensor:
+        assert kind.window is not None
+        shapes = RingShapes([(kind.window, keys.shape[1])])
+        if compressor is not None:
+            ratio, span, inputs, pool, _ = compressor
+            entry = pool(
+                inputs[0].expand(1, span, -1), torch.arange(span, device=keys.device)[None]
+            )
+            shapes = RingShapes([*shapes.rings, (span, inputs.shape[1])], ratio, entry.shape[1])
+        self.ring_shapes[layer] = shapes
+        return self._watch(layer, queries, keys[:, None], keys[:, None], kind)
+
+    def _watch(
+        self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, kind: AttentionKind
+    ) -> Tensor:
+        self.kinds.append((layer, kind))
         inputs = torch.cat([tensor.flatten(1) for tensor in (queries, keys, values)], dim=1)
         if self.first_inputs is None:
             self.first_inputs = inputs
@@ -151,14 +208,16 @@ def probe_layers(model: Any, run: Run) -> Probe:
 
 def _check_layers(probe: Probe, config: Any, name: str) -> None:
     layer_types = _layer_types(config)
-    attending = [layer for layer, kind in enumerate(layer_types) if kind in ATTENTION_LAYERS]
+    attending = [
+        i for i, kind in enumerate(layer_types) if kind in ATTENTION_LAYERS + SPARSE_LAYERS
+    ]
     if [layer for layer, _ in probe.kinds] != attending:
         raise ValueError(f"{name} doesn't attend exactly once in each layer, as Forerun needs")
     for layer, kind in probe.kinds:
         if not kind.causal:
             raise ValueError(f"{name} has bidirectional attention, which isn't supported")
         # transformers' masks take the window from the config, whatever the layer hands on.
-        slides = layer_types[layer] == "sliding_attention"
+        slides = layer_types[layer] in ("sliding_attention", *COMPRESSED_LAYERS)
         window = getattr(config, "sliding_window", None) if slides else None
         if kind.window != window:
             raise ValueError(

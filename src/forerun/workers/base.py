@@ -87,6 +87,7 @@ class SpecWorkerBase(nn.Module, metaclass=_WorkerType):
             max_drafts=config.max_drafts,
             max_depth=config.max_depth,
             branches=config.drafts_trees,
+            feature_layers=getattr(draft_model, "feature_layers", WorkerNeeds.feature_layers),
             thinking_tokens=markers if config.use_relaxed_acceptance_for_thinking else None,
         )
 

@@ -22,7 +22,6 @@ class DSparkWorker(DraftingWorker):
     def needs(self, draft_model: DSparkDrafter) -> WorkerNeeds:
         return replace(
             super().needs(draft_model),
-            feature_layers=draft_model.feature_layers,
             draft_caches=len(draft_model.layers),
             lookahead_cells=draft_model.block.size,
             prefix_lookahead=0,

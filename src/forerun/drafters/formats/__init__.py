@@ -12,6 +12,7 @@ from forerun.drafters.formats.draft_model import StoredDraftModel
 from forerun.drafters.formats.dspark import StoredDSpark
 from forerun.drafters.formats.eagle3 import StoredEagle3
 from forerun.drafters.formats.mtp import StoredMTP
+from forerun.drafters.formats.streams import StoredStreams
 from forerun.drafters.formats.unknown import refuse_if_unknown
 
 __all__ = ["LayerSpec", "StoredDrafter", "TargetParts", "build_drafter", "open_drafter"]
@@ -19,6 +20,7 @@ __all__ = ["LayerSpec", "StoredDrafter", "TargetParts", "build_drafter", "open_d
 # The first that recognises a checkpoint reads it.
 FORMATS: tuple[type[StoredDrafter], ...] = (
     StoredDistilled,
+    StoredStreams,
     StoredEagle3,
     StoredDSpark,
     StoredAssistant,

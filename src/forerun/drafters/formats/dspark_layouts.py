@@ -68,7 +68,7 @@ class Layout:
 
 def read_layout(config: Keys, source: str) -> Layout:
     if "dspark_block_size" in config:
-        raise ValueError(f"{source} has DeepSeek-V4's embedded DSpark, which isn't supported")
+        raise ValueError(f"{source} embeds a DSpark, which is supported in DeepSeek-V4 alone")
     nested = _without_nulls(config.get("dflash_config") or {})
     keys = _without_nulls(config) | nested
     kind = _kind(keys, source)

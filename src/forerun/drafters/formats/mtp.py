@@ -123,12 +123,11 @@ class StoredMTP(StoredDrafter):
         is_stacked = any(name.endswith(tuple(_STACKED)) for name in self.names)
         slots: dict[str, Tensor] = {}
         for name, tensor in layer.state_dict().items():
-            for ours, theirs in self._family.renames.items():
-                name = name.replace(ours, theirs)
-            if is_stacked or not name.endswith(tuple(_STACKED)):
-                slots[prefix + name] = tensor
-            else:
-                slots.update(_by_expert(prefix + name, tensor))
+            is_whole = is_stacked or not name.endswith(tuple(_STACKED))
+            for stored, part in [(name, tensor)] if is_whole else _by_expert(name, tensor):
+                for ours, theirs in self._family.renames.items():
+                    stored = stored.replace(ours, theirs)
+                slots[prefix + stored] = part
         return slots
 
     def _make_layers(self, index: int) -> dict[str, Any]:
