@@ -1,5 +1,7 @@
 """Latent MLA, beyond what each family's own tests show: the cache's size, and other projections."""
 
+from types import MethodType
+
 import pytest
 import torch
 from torch import nn
@@ -62,6 +64,29 @@ def test_a_projection_of_another_class_is_absorbed_and_follows_updates():
         layer.self_attn.kv_b_proj[0].weight.mul_(-8)
     check_output(llm, model)
     assert token_ids(llm.generate(PROMPTS, GREEDY)) != before
+
+
+def test_a_replaced_forward_is_kept_or_refused():
+    def doubled(attention, **inputs):
+        output, *others = type(attention).forward(attention, **inputs)
+        return 2 * output, *others
+
+    dense, sparse = new_model("deepseek_v3"), new_model("deepseek_v32")
+    for model in (dense, sparse):
+        attention = model.model.layers[0].self_attn
+        attention.forward = MethodType(doubled, attention)
+    check_output(LLM(dense), dense)
+    with pytest.raises(ValueError, match="DeepseekV32"):
+        Target(sparse)
+
+
+def test_a_cached_prefix_has_its_indexer_keys(published):
+    tiny, folder = published("deepseek_v32")
+    llm, prompt = LLM(folder, CONFIGS["tree"]), random_prompts([40])[0]
+    llm.generate(prompt[:36], GREEDY)
+    (result,) = llm.generate(prompt, GREEDY)
+    assert result.stats.cached_prompt_tokens == 32
+    assert result.token_ids == transformers_greedy(tiny.model, prompt, 8)
 
 
 def test_kimi_runs_as_its_text_model():

@@ -163,10 +163,16 @@ def hook_latent_layers(layers: nn.Module, model_type: str) -> None:
         return
     for module in layers.modules():
         attention: Any = getattr(module, "self_attn", None)
-        if attention is not None:
+        if attention is not None and _is_transformers_own(attention):
             attention.forward = partial(_forward, family, attention)
             if type(linear := getattr(attention, "kv_b_proj", None)) is nn.Linear:
                 linear.__class__ = _UnpackedLinear
+
+
+def _is_transformers_own(attention: nn.Module) -> bool:
+    """Another's `forward` may compute anything, so it must go through the hook, or be refused."""
+    maker = type(attention).forward.__module__
+    return maker.startswith("transformers.models.") and "forward" not in vars(attention)
 
 
 def _forward(
