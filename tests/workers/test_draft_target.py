@@ -15,7 +15,7 @@ from forerun.cli.lineup import configs_to_compare
 from forerun.drafters import DraftModel, build_drafter
 from forerun.drafters.draft_model import LayeredModel
 from forerun.host import DraftPlan, Prices
-from forerun.models.int8 import MAX_ROWS, Int8Matrix
+from forerun.models.int8 import MAX_ROWS, Int8Matrix, rough_rms_norm
 from forerun.testing import (
     Reference,
     ToyHost,
@@ -317,6 +317,15 @@ def test_an_int8_matrix_is_within_its_rounding(count, dtype):
     product = Int8Matrix(weight).multiply(rows, bias)
     assert (product.dtype, product.shape) == (dtype, expected.shape)
     assert (product - expected).norm() <= 0.02 * expected.norm()
+
+
+def test_a_rough_norm_is_within_its_rounding_even_of_zeros():
+    torch.manual_seed(0)
+    rows, residual = (torch.randn(2, 3, 96) * torch.tensor([[0], [1], [3e4]])).bfloat16()
+    weight = torch.randn(96).bfloat16()
+    expected = torch.rms_norm(rows + residual, [96], weight, 1e-5)
+    normed = rough_rms_norm(rows, weight, 1e-5, residual)
+    torch.testing.assert_close(normed, expected, rtol=0.02, atol=0)
 
 
 @pytest.mark.demo_model

@@ -1,7 +1,7 @@
 """A transformers model that runs on a drafter's caches."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -32,12 +32,24 @@ class _Drafting(nn.Module):
 
     def __init__(self, small: CausalLM) -> None:
         super().__init__()
-        self.wrapped = small.model
+        self.wrapped: Any = small.model
+        fused = [getattr(layer, "fused", None) for layer in getattr(small.decoder, "layers", [])]
+        self._fused = [layer.forward for layer in fused] if all(fused) else []  # type: ignore[union-attr]
         self._keys = {layer: CacheKey(True, i) for i, layer in enumerate(small.cache_shapes)}
 
     def forward(
         self, tokens: Tensor, positions: Tensor, attention: Attention, logit_rows: Tensor
     ) -> Tensor:
+        if self._fused:
+            # In these families, the model's own `forward` adds nothing but its overhead.
+            decoder = self.wrapped.model
+            hidden = decoder.embed_tokens(tokens)[None]
+            rotation = decoder.rotary_emb(hidden, positions[None])
+            for cache, layer in enumerate(self._fused):
+                hidden = layer(
+                    hidden, position_embeddings=rotation, attn_metadata=attention, draft_cache=cache
+                )
+            return self.wrapped.lm_head(decoder.norm(hidden[0, logit_rows]))
         return self.wrapped(
             input_ids=tokens[None],
             position_ids=positions[None],
@@ -47,7 +59,7 @@ class _Drafting(nn.Module):
         ).logits[0]
 
     def quantise(self) -> None:
-        quantise(self.modules())
+        quantise([*self.modules()])
 
 
 def as_draft_model(small: CausalLM, target: CausalLM, name: str) -> DraftModel:

@@ -1,7 +1,7 @@
 """Running Llama-style decoder layers in four matrix products and a few fused kernels."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from forerun.kernels.attention import AttentionKind
 from forerun.kernels.layer import HeadNorms, gated_silu, rms_norm, rotate_heads
 from forerun.models.attention import Attention, CacheKey
+from forerun.models.int8 import rough_rms_norm
 from forerun.models.packing import PackedLinear, Projection, Rights, is_unaltered, packed
 
 # The families whose layers compute just what `FusedLayer` does. They are named, and not told by
@@ -44,6 +45,7 @@ class FusedLayer(nn.Module):
         # EAGLE-3's first layer has none: its rows hold the residual, and then attention's input.
         self._input_norm = layer.input_layernorm and _norm_of(layer.input_layernorm)
         self._width = attention.o_proj.out_features
+        self._normalise = rms_norm
         self._mlp_norm = _norm_of(layer.post_attention_layernorm)
         self._head_norms = None
         if hasattr(attention, "q_norm"):
@@ -63,6 +65,10 @@ class FusedLayer(nn.Module):
     def projections(self) -> tuple[Projection, ...]:
         return self._qkv, self._output, *self._feed_forward
 
+    def roughen_norms(self) -> None:
+        if (weight := self._mlp_norm[0]).is_cpu and weight.dtype == torch.bfloat16:
+            self._normalise = rough_rms_norm
+
     def heads(
         self, hidden: Tensor, rotation: tuple[Tensor, Tensor]
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -70,7 +76,7 @@ class FusedLayer(nn.Module):
         query_heads, kv_heads, (cos, sin) = self._query_heads, self._kv_heads, rotation
         norm = self._input_norm
         heads = self._qkv(
-            rms_norm(hidden, *norm) if norm else hidden[:, self._width :].contiguous()
+            self._normalise(hidden, *norm) if norm else hidden[:, self._width :].contiguous()
         )
         heads = heads.view(hidden.shape[0], -1, self._head_size)
         heads, values = heads.split_with_sizes([query_heads + kv_heads, kv_heads], 1)
@@ -92,7 +98,7 @@ class FusedLayer(nn.Module):
         attended = attn_metadata.attend(cache, *self.heads(hidden, position_embeddings), self._kind)
         total = self._output(attended.flatten(1))
         residual = hidden if self._input_norm else hidden[:, : self._width].contiguous()
-        normed = rms_norm(total, *self._mlp_norm, residual=residual)
+        normed = self._normalise(total, *self._mlp_norm, residual=residual)
         if not self._feed_forward:
             return total + self._own_feed_forward(normed[None])
         gate_and_up, down = self._feed_forward
@@ -116,8 +122,11 @@ def refresh(modules: Iterable[nn.Module]) -> None:
         projection.refresh()
 
 
-def quantise(modules: Iterable[nn.Module]) -> None:
-    """Has the matrices that `speed_up` found in these modules run in int8, where that is faster."""
+def quantise(modules: Collection[nn.Module]) -> None:
+    """Trades precision for speed in what `speed_up` made of these modules, where the device can."""
+    for module in modules:
+        if isinstance(module, FusedLayer):
+            module.roughen_norms()
     for projection in _projections(modules):
         projection.quantise()
 

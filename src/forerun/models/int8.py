@@ -1,4 +1,4 @@
-"""Matrices in int8 on a CPU, for a model that only drafts and so can't change the output."""
+"""Rough, quick arithmetic on a CPU, for a model that only drafts and so can't change the output."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,18 @@ MAX_ROWS = 4
 # It reads whole vectors of this many weights.
 VECTOR = 16
 LARGEST = 127
+_ZERO = torch.zeros((), dtype=torch.bfloat16, device="cpu")
+
+
+def rough_rms_norm(
+    rows: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
+) -> Tensor:
+    """`rms_norm` in half as many operations, as it stays in the rows' dtype. Not for float16."""
+    if residual is not None:
+        rows.add_(residual)
+    size = weight.shape[0]
+    norms = torch.linalg.vector_norm(rows, 2, 1, True).clamp_(min=(eps * size) ** 0.5)
+    return torch.addcdiv(_ZERO, rows * weight, norms, value=size**0.5)
 
 
 class Int8Matrix:

@@ -30,6 +30,9 @@ NGRAM_BOOST = 0.5
 # A pass adds about this share of its nodes' chances, less what they displace: a node's children may
 # all be wrong, and a run that is cut short gives the next step an easy start.
 PASS_YIELD = 0.65
+# A pass has room for nodes down to this fraction of a useful chance: an n-gram candidate that
+# proves right is then worth far more than was thought.
+LONG_SHOT = 0.3
 # The first pass takes the root's n-gram candidates down to this chance.
 MIN_FIRST_CHANCE = 0.2
 # A node's children come from this many of its likeliest tokens.
@@ -140,7 +143,10 @@ def grow_best_first(step: DraftStep, drafter: DraftModel, unseen_from: Tensor) -
             tree.scores[paths[-1]] if len(paths) > config.max_drafts else prices.draft
             for tree, paths in zip(trees, kept, strict=True)
         ]
-        nodes = [t.next_nodes(width, floor, depth) for t, floor in zip(trees, floors, strict=True)]
+        nodes = [
+            t.next_nodes(width, floor * LONG_SHOT, depth)
+            for t, floor in zip(trees, floors, strict=True)
+        ]
         chances = zip(nodes, floors, strict=True)
         gain = sum(max(one - floor, 0) for each, floor in chances for one in each.values())
         if PASS_YIELD * gain <= prices.level or not all(nodes):
