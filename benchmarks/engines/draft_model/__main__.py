@@ -37,7 +37,10 @@ from forerun.distill.prompts import encode
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 # The draft model's quantisation, and then llama-server's options.
-LLAMA_CPP_SETTINGS = ["Q4_0 --spec-draft-n-max 7 --spec-draft-p-min 0.4"]
+LLAMA_CPP_SETTINGS = [
+    "Q4_0 --spec-draft-n-max 7 --spec-draft-p-min 0.4 --spec-draft-sampling probabilistic "
+    "--spec-type ngram-simple --spec-ngram-simple-size-n 6 --spec-ngram-simple-size-m 7"
+]
 ASSISTED = "transformers, assisted"
 WARM_UP, WARM_UP_TOKENS = "Name some uses of a paper clip.", 16
 # Cells that drafts take past an answer's end.

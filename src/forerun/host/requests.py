@@ -27,6 +27,7 @@ class RequestTable:
             takes unwanted writes.
         draft_tokens, draft_parents, draft_survival: [slots, max drafts], the `waiting_drafts`.
         shared_cells: [slots], the cells that came from a prefix cache, and must not be written.
+        length_limits: [slots], how long `max_tokens` lets each sequence become.
         thinking: [slots] bool, whether a request is inside a thinking phase.
         buffers: Every slot-indexed tensor, by name.
         counts: The history for penalties; None until a request has one.
@@ -65,6 +66,7 @@ class RequestTable:
             self.draft_tokens, self.draft_parents, self.draft_survival
         )
         self.shared_cells = self.buffer("shared_cells", (), torch.long)
+        self.length_limits = self.buffer("length_limits", (), torch.long)
         self.thinking = self.buffer("thinking", (), torch.bool)
 
     @property
@@ -112,6 +114,8 @@ class RequestTable:
         params = self.seeded(params)
         self.tokens[slot, : len(tokens)] = torch.tensor(tokens)
         self.shared_cells[slot] = cached
+        longest = self.max_seq_len
+        self.length_limits[slot] = len(prompt) + min(params.max_tokens or longest, longest)
         self.draft_tokens[slot] = -1
         self.draft_survival[slot] = 0
         stops = () if params.ignore_eos else eos_token_ids

@@ -50,11 +50,13 @@ class _Tree:
         scores: Each node's chance of being accepted. Parents precede their children.
         cells: For each expanded node, where the drafter's caches hold its path, counted from the
             cell after the root's.
+        room: How many drafts on one path the request has any use for.
         noise: If the request samples: for each depth, the logarithms of the target's clocks.
     """
 
     text: Path
     scores: dict[Path, float]
+    room: int
     temperature: float
     noise: list[list[float]] | None
     uses_ngrams: bool
@@ -71,12 +73,12 @@ class _Tree:
     def next_nodes(self, count: int, floor: float, max_depth: int) -> dict[Path, float]:
         """The likeliest nodes to expand, with their chances. Past the first, all reach `floor`."""
         is_open = (path for path in self.scores if path not in self.cells and len(path) < max_depth)
-        heap, chosen = sorted((-self.scores[path], path) for path in is_open), {}
+        heap, chosen = sorted((-self.scores[p] * (len(p) < self.room), p) for p in is_open), {}
         while heap and len(chosen) < count and (not chosen or -heap[0][0] >= floor):
             negated, path = heapq.heappop(heap)
             chosen[path] = -negated
             matched, token = self.ngram(path)
-            if matched and len(path) + 1 < max_depth:
+            if matched and len(path) + 1 < min(max_depth, self.room):
                 heapq.heappush(heap, (negated * NGRAM_CHANCE[matched], path + token))
         return chosen
 
@@ -93,7 +95,7 @@ class _Tree:
         ranked = sorted(logits, key=logits.__getitem__, reverse=True)
         best = logits[ranked[0]] if ranked else 0
         weights = {t: math.exp((logits[t] - best) / SCORING_TEMPERATURE) for t in ranked}
-        unit = self.scores[path] * min(mass, 1) / max(sum(weights.values()), 1)
+        unit = self.scores[path] * min(mass, len(path) < self.room) / max(sum(weights.values()), 1)
         # The n-gram candidate may be in this same pass, so it gets a score however low.
         for token in ranked[:width] + list(guess):
             self.scores[path + token] = unit * weights.get(token, 0)
@@ -164,10 +166,13 @@ def _roots(step: DraftStep, drafter: DraftModel) -> list[_Tree]:
         keys = Options.of(table.sampling, slots).key
         noise = clocks(keys, positions, Stream.TARGET, table.vocab_size).log_()
     may_draft = (step.accepted.lengths > 0) & (ends + step.draft_len <= drafter.max_positions)
+    # A step emits one token more than it accepts.
+    rooms = ((table.length_limits[slots] - ends - 2) * may_draft).tolist()
     return [
         _Tree(
             text="".join(map(chr, table.tokens[slot, : end + 1].tolist())),
-            scores={"": float(may_draft[index])},
+            scores={"": 1.0},
+            room=rooms[index],
             temperature=temperatures[index],
             noise=noise[index].tolist() if noise is not None and temperatures[index] else None,
             uses_ngrams=step.config.use_ngram_grafts,
