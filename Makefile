@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PUBLISHERS := .venv/publishers
+VLLM ?= $(HOME)/.cache/forerun/vllm-0.36.0
 
-.PHONY: demo test test-publishers architectures lint gpu-check gpu-check-full gpu-prepare
+.PHONY: demo test test-publishers test-hosts architectures lint gpu-check gpu-check-full gpu-prepare
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -14,6 +15,11 @@ test: $(INSTALLED)
 # Drafters that their publishers' own code builds, saves and runs.
 test-publishers: $(PUBLISHERS)/installed
 	$(BIN)/pytest tests/publishers
+
+# The plug-in inside the real vLLM, which is built once, in an environment of its own.
+test-hosts: $(INSTALLED)
+	$(BIN)/python tests/hosts/setup_vllm.py $(VLLM)
+	$(VLLM)/bin/python -m pytest tests/hosts
 
 # Compiles every kernel for each generation of GPU, which is too slow for `make test`.
 architectures: $(INSTALLED)

@@ -19,6 +19,8 @@ def describe_target(target: Target) -> TargetRecord:
     largest = max(target.decoder.layers[-1].parameters(), key=torch.numel)
     samples: list[float] = []
     for weight in (target.model.get_input_embeddings().weight, largest):
+        if weight.is_meta:  # another engine holds it
+            break
         stride = (weight.numel() - 1) // (_SAMPLES_PER_TENSOR - 1)
         samples += whole(weight).flatten()[::stride][:_SAMPLES_PER_TENSOR].tolist()
     # A folder's path says something about its owner, and nothing about the model.

@@ -1,0 +1,44 @@
+"""A target that another engine runs."""
+
+import copy
+from typing import Any
+
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from forerun.checkpoints.files import Checkpoint
+from forerun.checkpoints.target import Target
+from forerun.models.attention import IMPLEMENTATION
+from forerun.models.causal_lm import max_positions
+from forerun.models.experts import choose_experts
+
+
+class TargetOutline(Target):
+    """All of a target that loading a drafter takes: transformers' modules, with no layer's weights.
+
+    Args:
+        config: transformers' config of the model.
+        embedding, head: [V, hidden size], the weights. They are shared, and not copied.
+    """
+
+    def __init__(self, source: Checkpoint, config: Any, embedding: Tensor, head: Tensor) -> None:
+        self.source, self.origin = source, None
+        self.dtype, self.device, self.vocab_size = embedding.dtype, embedding.device, len(head)
+        with init_empty_weights(include_buffers=False), self.device:
+            self.model = AutoModelForCausalLM.from_config(
+                copy.deepcopy(config), dtype=self.dtype, trust_remote_code=False
+            )
+        self.config, self.decoder = self.model.config.get_text_config(), self.model.get_decoder()
+        self.max_positions = max_positions(self.config)
+        # Drafters copy the norms, and then fill their copies.
+        for module in self.decoder.modules():
+            if getattr(getattr(module, "weight", None), "ndim", None) == 1:
+                module.to_empty(device=self.device)
+        self.head = self.model.get_output_embeddings()
+        if self.head.bias is not None:
+            raise ValueError(f"{source} has a bias in its head, which a drafter can't borrow")
+        self.head.weight = nn.Parameter(head, requires_grad=False)
+        self.model.get_input_embeddings().weight = nn.Parameter(embedding, requires_grad=False)
+        self.model.set_attn_implementation(IMPLEMENTATION)
+        choose_experts(self.model)

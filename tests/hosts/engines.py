@@ -1,0 +1,146 @@
+"""vLLM and our own engine, on the demo model in float32."""
+
+import gc
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from unittest import mock
+
+import vllm
+from transformers import AutoTokenizer
+from vllm.platforms.cpu import CpuPlatform
+from vllm.sampling_params import StructuredOutputsParams
+
+import forerun
+from forerun.checkpoints.target import Target
+from forerun.integrations.vllm import internals
+
+ROOT = Path(__file__).parents[2]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BLOCK_SIZE, MAX_LEN, NEW_TOKENS = 32, 128, 24
+QUESTIONS = (
+    "What is the capital of France, and what is it known for?",
+    "Repeat this list twice: red, green, blue, yellow.",
+    "Write a Python function that adds two numbers.",
+)
+
+
+def _drafter(name):
+    return {"speculative_model": str(ROOT / f"examples/drafters/smollm2-135m-{name}")}
+
+
+CONFIGS = {
+    "mtp": {"decoding_type": "MTP", "max_draft_len": 3, **_drafter("mtp")},
+    "dspark": {"decoding_type": "DSpark", "max_draft_len": 4, **_drafter("dspark")},
+    "ngram": {"decoding_type": "NGram", "max_draft_len": 4},
+    "custom": {"decoding_type": "SuccessorConfig"},
+    "draft_model": {"decoding_type": "DraftTarget", "max_draft_len": 3, "speculative_model": MODEL},
+}
+SETTINGS = {
+    "model": MODEL,
+    "dtype": "float32",
+    "enforce_eager": True,
+    "block_size": BLOCK_SIZE,
+    "max_model_len": MAX_LEN,
+    "max_num_seqs": 4,
+    # Below every prompt's length, so that all prefill is chunked and mixes with decoding.
+    "max_num_batched_tokens": 32,
+    "kv_cache_memory_bytes": 2**26,
+}
+
+
+@cache
+def tokenizer():
+    return AutoTokenizer.from_pretrained(MODEL)
+
+
+@cache
+def prompts():
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    return tokenizer().apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+
+
+def speculating(config, **options):
+    options |= {"config": config, "imports": ["examples.custom_worker"]}
+    return {
+        "speculative_config": {"method": "forerun", "speculator_options": options},
+        "per_request_spec_decode_metrics": "detailed",
+    }
+
+
+@contextmanager
+def running_vllm(asynchronous=False, **settings):
+    """`asynchronous` schedules a step before the last has ended: vLLM's default, but for CPUs."""
+    check = CpuPlatform.check_and_update_config
+
+    def update(config):
+        check(config)
+        config.scheduler_config.async_scheduling = asynchronous
+
+    with mock.patch.object(CpuPlatform, "check_and_update_config", staticmethod(update)):
+        llm = vllm.LLM(**SETTINGS | settings, disable_log_stats=False)
+    try:
+        assert llm.llm_engine.vllm_config.max_concurrent_batches == 1 + asynchronous
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+        del llm
+        gc.collect()
+
+
+def generate(llm, token_ids=None, **params):
+    params = vllm.SamplingParams(**{"temperature": 0, "max_tokens": NEW_TOKENS} | params)
+    requests = [{"prompt_token_ids": each} for each in token_ids or prompts()]
+    return llm.generate(requests, params, use_tqdm=False)
+
+
+def tokens_of(results):
+    return [list(output.token_ids) for result in results for output in result.outputs]
+
+
+def steps_of(results):
+
+    return [len(result.outputs[0].spec_decode_metrics.per_step_accepted) for result in results]
+
+
+@cache
+def _target():
+    return Target(MODEL, "float32", "cpu")
+
+
+def generate_ours(config, token_ids=None, **params):
+    import examples.custom_worker  # noqa: F401
+
+    config = config and config | {"adaptive_draft_len": False}
+    with internals.uncompiled_modules():
+        llm = forerun.LLM(
+            _target(), config, tokenizer=tokenizer(), max_batch_size=4, max_seq_len=256
+        )
+    params = forerun.SamplingParams(**{"temperature": 0, "max_tokens": NEW_TOKENS} | params)
+    return llm.generate(token_ids or prompts(), params)
+
+
+_SCHEMA = {
+    "type": "object",
+    "properties": {"capital": {"type": "string", "maxLength": 8}, "large": {"type": "boolean"}},
+    "required": ["capital", "large"],
+    "additionalProperties": False,
+}
+CASES = {
+    "greedy": {},
+    "schema": {"structured_outputs": StructuredOutputsParams(json=_SCHEMA), "max_tokens": 16},
+    "options": {
+        "repetition_penalty": 1.3,
+        "bad_words": ["Paris"],
+        "logprobs": 2,
+        "max_tokens": 10,
+    },
+    "context_limit": {"max_tokens": None, "ignore_eos": True},
+}
+
+
+def generate_case(llm, name):
+    token_ids = prompts() if name == "greedy" else prompts()[:1]
+    if name == "context_limit":
+        token_ids = [(prompts()[1] * 4)[: MAX_LEN - 7]]
+    return generate(llm, token_ids, **CASES[name])
