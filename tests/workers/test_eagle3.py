@@ -214,6 +214,7 @@ def test_a_drafter_may_lack_the_targets_padding(tmp_path):
     [
         ({}, {}, (1, 9, 16)),
         ({}, {LAYER_IDS: [20, 2, 0]}, (19, 1, -1)),
+        ({}, {"eagle_config": {"layer_ids": [3, 4, 5]}}, (2, 3, 4)),
         ({}, {"eagle_config": {LAYER_IDS: [2, 10, 17]}}, (2, 10, 17)),
         ({"kv_lora_rank": 8}, {"eagle_config": {LAYER_IDS: [2, 10, 17]}}, (1, 9, 16)),
         ({"kv_lora_rank": 8}, {"eagle_config": {LAYER_IDS: [1, 9, 16]}}, (1, 9, 16)),

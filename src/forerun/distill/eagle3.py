@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from pydantic import BaseModel
 from safetensors.torch import save
 from torch import Tensor, nn
@@ -32,6 +33,8 @@ ROPE_THETA = 1e5
 SAMPLE_ROWS = 20_000
 RIDGE = 0.01
 WHITENING_FLOOR = 0.05
+CODE_SHARE = 0.4
+MATCH_SCORE = 8.0
 
 
 class Eagle3Record(BaseModel):
@@ -105,25 +108,37 @@ def feature_layers(target: Target) -> tuple[int, ...]:
 
 @torch.no_grad()
 def fit_first_weights(drafter: Eagle3Drafter, examples: Sequence[Example]) -> None:
-    """Starts the drafter as what an MTP head is from its first step, which saves most of a run.
+    """Starts the drafter with the two habits of attention that a short run doesn't find.
 
-    `fc` estimates the target's final state, and so the first draft step's input is like the later
-    steps'. Each head attends to its own row, and so passes that row's token on to the MLP.
+    Half the heads attend to their own row, which is the only way for its token to reach the MLP.
+    The others attend to the rows whose own token is this row's next, and so can copy from the text.
     """
-    features, final, next_tokens = _sample(drafter, examples)
+    features, final, tokens, next_tokens = _sample(drafter, examples)
+    embedded, own = (
+        drafter.embedding_norm(drafter.vocabulary.embed(each).float())
+        for each in (next_tokens, tokens)
+    )
+    to_code, width = _spread(embedded), final.shape[1]
+    code = own @ to_code.T
+
     scales = drafter.normalise(features).square().mean(0).add(1e-6).rsqrt()
     for norm, scale in zip(drafter.fc_norm, scales.chunk(len(drafter.fc_norm)), strict=True):
         norm.get_parameter("weight").copy_(scale)
-    inputs = drafter.normalise(features)
-    fitted = torch.linalg.solve(_moments(inputs, RIDGE), inputs.T @ final / len(inputs))
-    drafter.get_parameter("fc.weight").copy_(fitted.T)
-
-    embedded = drafter.embedding_norm(drafter.vocabulary.embed(next_tokens).float())
+    # The final state is what later draft steps are given. The code says what the row's token is.
+    wanted = final + code * CODE_SHARE * final.square().mean().sqrt()
+    drafter.get_parameter("fc.weight").copy_(_fit(drafter.normalise(features), wanted))
     hidden = drafter.hidden_norm(drafter.project(features))
-    weights, width = drafter.layers[0].state_dict(), final.shape[1]
+
+    weights, head_size = drafter.layers[0].state_dict(), math.gcd(width, MAX_HEAD_SIZE)
     queries, keys, values = (weights[f"self_attn.{name}_proj.weight"] for name in "qkv")
-    # Equal queries and keys match best on their own row.
-    keys.copy_(queries.copy_(_spread(embedded, hidden)))
+    channels = torch.arange(width, device=final.device)
+    is_self = channels < width // head_size // 2 * head_size
+    queries[is_self] = keys[is_self] = _spread(embedded, hidden)[is_self]
+    # RoPE barely turns these channels, so they match at any distance.
+    is_slow = ~is_self & (channels % (head_size // 2) >= head_size // 4)
+    gain = (2 * MATCH_SCORE / head_size**0.5) ** 0.5
+    queries[is_slow] = F.pad(to_code, (0, width))[is_slow] * gain
+    keys[is_slow] = F.pad(_fit(hidden, code), (width, 0))[is_slow] * gain
     values[:, :width] = _spread(embedded)
     values[:, width:] /= 2
 
@@ -145,21 +160,21 @@ def save_eagle3(
     (folder / "config.json").write_text(text, encoding="utf-8")
 
 
-def _sample(drafter: Eagle3Drafter, examples: Sequence[Example]) -> tuple[Tensor, Tensor, Tensor]:
-    """The features, final states and next tokens of some rows from which drafting starts."""
+def _sample(drafter: Eagle3Drafter, examples: Sequence[Example]) -> tuple[Tensor, ...]:
+    """The features, final states, tokens and next tokens of some anchors."""
     layers, rows = drafter.wiring.feature_layers, []
     # The fit needs several rows for each of its inputs.
     wanted = max(SAMPLE_ROWS, 8 * len(layers) * examples[0].states["final"].shape[1])
     for example in examples:
         anchors = slice(example.prompt_len - 1, -1)
         features = torch.cat([example.states[layer][anchors] for layer in layers], dim=1)
-        next_tokens = example.tokens[example.prompt_len :]
-        rows.append((features, example.states["final"][anchors], next_tokens))
+        tokens = example.tokens[anchors], example.tokens[example.prompt_len :]
+        rows.append((features, example.states["final"][anchors], *tokens))
         if (wanted := wanted - len(features)) <= 0:
             break
     device = drafter.norm.weight.device
-    features, final, next_tokens = (torch.cat(each).to(device) for each in zip(*rows, strict=True))
-    return features.float(), final.float(), next_tokens
+    features, final, *ids = (torch.cat(each).to(device) for each in zip(*rows, strict=True))
+    return features.float(), final.float(), *ids
 
 
 def _moments(rows: Tensor, damping: float) -> Tensor:
@@ -167,6 +182,11 @@ def _moments(rows: Tensor, damping: float) -> Tensor:
     moments = rows.T @ rows / len(rows)
     moments.diagonal().add_(damping * moments.diagonal().mean())
     return moments
+
+
+def _fit(inputs: Tensor, outputs: Tensor) -> Tensor:
+    """The weight [out, in] of the ridge regression of `outputs` [N, out] on `inputs` [N, in]."""
+    return torch.linalg.solve(_moments(inputs, RIDGE), inputs.T @ outputs / len(inputs)).T
 
 
 def _spread(*parts: Tensor) -> Tensor:

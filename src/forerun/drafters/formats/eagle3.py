@@ -136,7 +136,8 @@ class StoredEagle3(StoredDrafter):
         }
         is_parallel = "mask_hidden" in self.names or keys.get("speculators_model_type") == "peagle"
         given["mask_token_id"] = keys["mask_token_id"] if is_parallel else None
-        return Eagle3Wiring(**given | {"feature_layers": self._feature_layers()})
+        given["feature_layers"] = self._feature_layers()
+        return Eagle3Wiring(**given)
 
     def _read_vocabulary(self) -> StoredVocabulary:
         keys, target = self._keys, self.target.config
@@ -152,7 +153,7 @@ class StoredEagle3(StoredDrafter):
         keys, target = self._keys, self.target.config
         if not keys.get("use_aux_hidden_state", True):
             return ("final",)
-        if inputs := self.config.get(LAYER_IDS):
+        if inputs := self.config.get(LAYER_IDS) or keys.get("layer_ids"):
             return tuple(layer - 1 for layer in inputs)
         if outputs := keys.get(LAYER_IDS) or keys.get("target_layer_ids"):
             if "next_layer_regular" in keys:  # ModelOpt joins them in the order that they run
