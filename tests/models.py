@@ -106,14 +106,14 @@ def mtp_drafter(target, num_layers=1, token_ids=None):
 
 
 @torch.no_grad()
-def dspark_drafter(target, kind="vanilla"):
+def dspark_drafter(target, kind="vanilla", block_size=4):
     torch.manual_seed(0)  # biases keep their initial values
     vocabulary = TransformersParts(target).vocabulary()
     markov = MarkovHead(kind, WIDTH, WIDTH, target.vocab_size, target.vocab_size)
     drafter = DSparkDrafter(
         [make_layer(target, LayerSpec("qwen3", GEOMETRY, index, causal=False)) for index in (0, 1)],
         vocabulary,
-        BlockShape(size=4, mask_token_id=1),
+        BlockShape(block_size, mask_token_id=1),
         hidden_size=WIDTH,
         feature_layers=(-1, 0),
         max_positions=target.max_positions,

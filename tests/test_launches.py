@@ -22,6 +22,8 @@ MOST_LAUNCHES = {
     "n-gram tree": (NGramDecodingConfig(use_dynamic_tree=True, **FIXED), 25),
     "Eagle": (MTPDecodingConfig(max_draft_len=3, **FIXED), 32),
     "MTP tree": (MTPDecodingConfig(use_dynamic_tree=True, **FIXED), 70),
+    "DSpark": (DSparkDecodingConfig(**FIXED), 60),
+    "DSpark tree": (DSparkDecodingConfig(use_dynamic_tree=True, **FIXED), 75),
 }
 
 
@@ -56,9 +58,7 @@ def test_a_step_launches_little_outside_its_passes(name, monkeypatch, no_grad):
     if isinstance(config, MTPDecodingConfig):
         drafter = mtp_drafter(target)
     elif isinstance(config, DSparkDecodingConfig):
-        drafter = dspark_drafter(target)
-        drafter.block = BlockShape(7, mask_token_id=1)
-        drafter.calibrate([1.0] * 7)
+        drafter = dspark_drafter(target, block_size=7)
     llm, launches = LLM(target, config, draft_model=drafter, max_batch_size=1), Launches()
     needs = llm.core.speculator.needs
     work = [Work(0, Phase.DECODE, 9, 1 + needs.max_drafts)]

@@ -64,7 +64,11 @@ class RowLayout:
         """The layout in which every request has `rows_each` rows."""
         batch = len(slots)
         offsets = torch.arange(0, (batch + 1) * rows_each, rows_each, device=slots.device)
-        return cls(slots, offsets, starts, (rows_each,) * batch, batch * rows_each, tree)
+        layout = cls(slots, offsets, starts, (rows_each,) * batch, batch * rows_each, tree)
+        if rows_each == 1:
+            return layout.knowing(cells=starts)
+        cells = starts[:, None] + torch.arange(rows_each, device=slots.device)
+        return layout.knowing(cells=cells.flatten())
 
     def knowing(self, **derived: Tensor) -> "RowLayout":
         """Takes some of the properties below from a caller that has them already."""
