@@ -100,6 +100,7 @@ class Engine(nn.Module):
 
     def load_drafter(self, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Any:
         def make_layer(spec: Any) -> Layer:
+            assert not spec.window, "this engine has no sliding windows"
             family = {"model_type": spec.model_type} if spec.model_type else self.config
             return Layer({**family, **spec.options}, self.depth, spec.causal)
 

@@ -9,7 +9,6 @@ from torch.utils._pytree import tree_leaves
 
 from forerun import LLM, DSparkDecodingConfig, MTPDecodingConfig, NGramDecodingConfig
 from forerun.checkpoints.target import Target
-from forerun.drafters import BlockShape
 from forerun.host import Phase, Work
 from forerun.kernels import backend
 from tests.models import FIXED, dspark_drafter, mtp_drafter, tiny_model

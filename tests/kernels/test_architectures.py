@@ -12,10 +12,13 @@ from forerun.kernels import devices
 from tests.kernels import (
     sm90,
     test_attention,
+    test_growth,
     test_layer,
+    test_lookup,
     test_ngram,
     test_recurrent,
     test_sparse,
+    test_step,
     test_tree,
 )
 from tests.kernels.verify import test_sm90 as test_verify
@@ -32,6 +35,9 @@ def launch_all_but_attention():
     test_ngram.launch_lookup(1, 4096, 4, 8)
     test_recurrent.published_layer(delta_rule=True, tree=True)
     test_sparse.launch_all()
+    test_step.launch_step(3, 5, 1)
+    test_growth.launch_growth(3, 3)
+    test_lookup.launch_step(6, 1, 4096, 15, 10)
     test_verify.launch_verify(1, 3, test_verify.GREEDY)
     test_verify.launch_verify(256, 7, test_verify.TRUNCATED, "rejection")
     test_verify.launch_verify(8, 7, test_verify.TRUNCATED, "block")

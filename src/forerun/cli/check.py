@@ -19,6 +19,7 @@ from forerun.cli.check_workloads import (
     check_engine,
     check_in_toy_host,
     run_engine,
+    run_small_kernels,
     run_toy_host,
     run_verifier,
 )
@@ -67,6 +68,7 @@ def workloads(device: torch.device) -> Iterator[Check]:
     for name in TOY_WORKERS:
         yield f"{name} in the toy host", partial(run_toy_host, name, device)
     yield "the verifier's other rules", partial(run_verifier, device)
+    yield "the other small kernels", partial(run_small_kernels, device)
 
 
 def _comparisons(device: torch.device) -> Iterator[Check]:

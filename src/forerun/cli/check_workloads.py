@@ -18,6 +18,9 @@ from forerun.config import (
 )
 from forerun.engine import LLM
 from forerun.host import Drafts
+from forerun.kernels.ngram import ngram_lookup
+from forerun.kernels.step import Phase, split_budget
+from forerun.kernels.tree import tree_ancestors
 from forerun.kernels.verify import Method, SamplingBatch, sample_drafts, verify
 from forerun.testing import ToyHost, check_graph_replay, check_same_tokens
 from forerun.testing.toy_model import ToyModel
@@ -141,6 +144,16 @@ def _generate(
     if speculates and not any(result.stats.accepted for result in results):
         raise AssertionError("no draft was accepted")
     return [result.token_ids for result in results]
+
+
+def run_small_kernels(device: torch.device) -> None:
+    """Those that a step at fixed sizes doesn't launch."""
+    tokens = torch.randint(4, (3, 1500), generator=torch.Generator().manual_seed(0)).to(device)
+    slots, nodes = torch.arange(3, device=device), torch.arange(8, device=device)
+    ngram_lookup(tokens, slots, slots * 700 + 9, tokens[:, None, :8])
+    tree_ancestors((nodes - 1 - tokens[:, :8]).clamp(min=-1), max_depth=7)
+    work = torch.tensor([(slot, Phase.DECODE, 9, 9 - slot, 0) for slot in range(3)], device=device)
+    split_budget(work, (0.7 + tokens[:, :8] / 10).cumprod(1), width=8, budget=10)
 
 
 def run_verifier(device: torch.device) -> None:

@@ -68,9 +68,11 @@ class Pipeline:
         self._in_flight = following
         requests: dict[Any, Request] = {request.result: request for request in step.unfinished}
         for update in updates:
-            if (request := requests.get(update.request_id)) in step.errors:
+            if (request := requests.get(update.request_id)) is None:
+                continue
+            if request in step.errors:
                 request.finish("error", step.errors[request])
-            elif request is not None:
+            else:
                 _apply(update, request)
 
     def restart(self) -> None:

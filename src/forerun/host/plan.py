@@ -78,10 +78,12 @@ def lay_out_step(requests: RequestTable, shape: StepShape, work: Tensor) -> Spec
     if shape.num_drafts < sum(limits):
         counts = split_budget(work, requests.draft_survival, sizes.width, shape.num_drafts)
     rows = lay_out_rows(work, counts, requests.tokens, requests.waiting_drafts, sizes)
+    tensors = rows._asdict()
+    tensors["drafts"] = Drafts(*rows.drafts)
     return SpecMetadata(
         requests=requests,
         work=shape.work,
-        **rows._asdict() | {"drafts": Drafts(*rows.drafts)},
+        **tensors,
         draft_len=shape.draft_len,
         defers=shape.defers,
         request_ids=shape.request_ids,

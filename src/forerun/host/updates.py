@@ -59,8 +59,8 @@ def divide_output(
 ) -> list[RequestUpdate]:
     """One update for each of the step's requests. Their `start` is the step's bound on it."""
     verified = output.verified_drafts
-    tensors = (output.new_tokens, output.new_tokens_lens, output.error, output.path)
-    tensors += (verified.tokens, verified.parents, verified.survival, output.next_draft_tokens)
+    tensors = [output.new_tokens, output.new_tokens_lens, output.error, output.path]
+    tensors += [verified.tokens, verified.parents, verified.survival, output.next_draft_tokens]
     rows = zip(step.request_ids, step.work, *(tensor.tolist() for tensor in tensors), strict=False)
     updates, first_row = [], 0
     for index, (request_id, work, tokens, length, error, path, *drafted) in enumerate(rows):

@@ -5,7 +5,7 @@ import pickle
 import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -175,6 +175,12 @@ def _take_apart(value: Any) -> tuple[bytes, list[Tensor | torch.device]]:
             if indices.setdefault(id(obj), len(found)) == len(found):
                 found.append(obj)
             return indices[id(obj)]
+
+        def reducer_override(self, obj: Any) -> Any:
+            # What a layout has derived so far differs between the twins.
+            if isinstance(obj, RowLayout):
+                return RowLayout, tuple(getattr(obj, field.name) for field in fields(obj))
+            return NotImplemented
 
     Pickler(buffer := io.BytesIO()).dump(value)
     return buffer.getvalue(), found

@@ -73,7 +73,8 @@ class _Tree:
     def next_nodes(self, count: int, floor: float, max_depth: int) -> dict[Path, float]:
         """The likeliest nodes to expand, with their chances. Past the first, all reach `floor`."""
         is_open = (path for path in self.scores if path not in self.cells and len(path) < max_depth)
-        heap, chosen = sorted((-self.scores[p] * (len(p) < self.room), p) for p in is_open), {}
+        heap = sorted((-self.scores[p] * (len(p) < self.room), p) for p in is_open)
+        chosen: dict[Path, float] = {}
         while heap and len(chosen) < count and (not chosen or -heap[0][0] >= floor):
             negated, path = heapq.heappop(heap)
             chosen[path] = -negated
@@ -113,7 +114,7 @@ def _as_drawn(
     blocks: dict[int, list[Path]] = {}
     for token in logits:
         blocks.setdefault(ord(token) // BLOCK, []).append(token)
-    drawn = {}
+    drawn: dict[Path, float] = {}
     for block, tokens in blocks.items():
         best = max(logits[token] for token in tokens)
         total = sum(math.exp((logits[token] - best) / temperature) for token in tokens)
@@ -190,7 +191,8 @@ def _run_pass(
 ) -> None:
     """Expands each request's `nodes`. The first pass has the unseen tokens in front of them."""
     tokens: list[int] = []
-    positions, starts, counts, logit_rows = [], [], [], []
+    logit_rows: list[int] = []
+    positions, starts, counts = [], [], []
     for index, (tree, paths) in enumerate(zip(trees, nodes, strict=True)):
         root = len(tree.text) - 1
         starts.append(unseen_from[index] if unseen_from else root + len(tree.cells))
@@ -204,8 +206,8 @@ def _run_pass(
     owned = [(tree, path) for tree, paths in zip(trees, nodes, strict=True) for path in paths]
     mask = None
     if not unseen_from:
-        columns = range(max(len(tree.cells) for tree in trees))
-        ancestors = [[cell in tree.cells[path] for cell in columns] for tree, path in owned]
+        cells = range(max(len(tree.cells) for tree in trees))
+        ancestors = [[cell in tree.cells[path] for cell in cells] for tree, path in owned]
         mask = TreeMask(step.accepted.ends + 1, torch.tensor(ancestors))
     offsets = torch.tensor([0, *accumulate(counts)])
     step.attn.layout = RowLayout(

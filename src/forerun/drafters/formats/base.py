@@ -3,8 +3,9 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,8 @@ from forerun.drafters.vocabulary import Vocabulary
 from forerun.kernels.verify import DraftVocab
 
 
-class LayerSpec(NamedTuple):
+@dataclass(frozen=True)
+class LayerSpec:
     """A decoder layer that a drafter needs, in the words of transformers' configs.
 
     Attributes:

@@ -131,7 +131,7 @@ class StoredEagle3(StoredDrafter):
 
     def _read_wiring(self) -> Eagle3Wiring:
         keys = self._keys
-        given = {
+        given: dict[str, Any] = {
             field.name: keys[field.name] for field in fields(Eagle3Wiring) if field.name in keys
         }
         is_parallel = "mask_hidden" in self.names or keys.get("speculators_model_type") == "peagle"

@@ -88,7 +88,7 @@ class DraftAttention:
             pool = keys.new_zeros(1, _SCRATCH_PAGE_SIZE, *cell)
             table = self.layout.slots.new_zeros((len(self._limits), 0), dtype=torch.int32)
         else:
-            layer = self._layers[cache.number]
+            layer: Any = self._layers[cache.number]
             pool, table = layer.kv_cache.transpose(1, 2), self._block_tables[layer.name]
         plan = self._plan(table, pool.shape[1])
         store_kv(keys, values, pool, plan)

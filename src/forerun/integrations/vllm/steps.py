@@ -16,8 +16,8 @@ from forerun.kernels.upload import upload
 def step_of(table: RequestTable, batch: Any, draft_len: int) -> SpecMetadata:
     """Lays vLLM's `InputBatch` out. A request's slot is its index in vLLM's runner."""
     work = []
-    columns = batch.idx_mapping_np, batch.num_computed_tokens_np, batch.num_scheduled_tokens
-    columns += batch.prefill_len_np, batch.is_prefilling_np
+    columns = [batch.idx_mapping_np, batch.num_computed_tokens_np, batch.num_scheduled_tokens]
+    columns += [batch.prefill_len_np, batch.is_prefilling_np]
     for slot, start, rows, prefill_len, prefills in zip(
         *(column.tolist() for column in columns), strict=True
     ):

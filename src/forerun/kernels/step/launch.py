@@ -80,7 +80,7 @@ def stage_drafts(
     """
     batch, size = drafts.tokens.shape
     joined, parents = slots.new_empty(batch, 1 + size), slots.new_empty(batch, size)
-    cleaned = DraftTensors(joined[:, 1:], parents, torch.empty_like(parents, dtype=torch.float32))
+    outputs = DraftTensors(joined, parents, torch.empty_like(parents, dtype=torch.float32))
     kernels = backend.choose(torch_backend, slots)
-    write = kernels.stage_drafts(drafts, slots, lengths, newest, waiting, cleaned, joined)
-    return cleaned, joined, write
+    write = kernels.stage_drafts(drafts, slots, lengths, newest, waiting, outputs)
+    return outputs._replace(tokens=joined[:, 1:]), joined, write

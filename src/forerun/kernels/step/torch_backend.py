@@ -78,9 +78,9 @@ def emit_tokens(
     lengths = verified.lengths * emits
     depths = torch.arange(verified.tokens.shape[1], device=tokens.device)
     is_emitted = depths < lengths[:, None]
-    # The last column takes the unwanted writes.
+    # The last column takes the unwanted writes, and stays zero.
     columns = (first_positions[:, None] + depths).where(is_emitted, -1)
-    tokens[target.slots[:, None], columns] = verified.tokens.long()
+    tokens[target.slots[:, None], columns] = (verified.tokens * is_emitted).long()
     kept_rows = torch.where(phases == Phase.DECODE, lengths, target.row_counts)
     ends = target.starts + kept_rows
     new_tokens, newest = verified.tokens.where(is_emitted, -1), tokens[target.slots, ends]
@@ -120,20 +120,23 @@ def stage_drafts(
     lengths: Tensor,
     newest: Tensor,
     waiting: DraftTensors,
-    cleaned: DraftTensors,
-    joined: Tensor,
+    outputs: DraftTensors,
 ) -> Callable[[], None]:
-    joined[:, 0] = newest
-    cleaned.tokens.copy_(drafts.tokens).masked_fill_(lengths[:, None] == 0, -1)
-    cleaned.parents.copy_(drafts.parents)
-    cleaned.survival.copy_(drafts.survival).nan_to_num_(0).masked_fill_(cleaned.tokens < 0, 0)
-    spare = (0, waiting.tokens.shape[1] - drafts.tokens.shape[1])
-    padded = [
-        F.pad(each, spare, value=blank) for each, blank in zip(cleaned, (-1, 0, 0), strict=True)
-    ]
+    is_silent, size = lengths[:, None] == 0, drafts.tokens.shape[1]
+    tokens = drafts.tokens.long().masked_fill(is_silent, -1)
+    parents = drafts.parents.long()
+    survival = drafts.survival.float().nan_to_num(0).masked_fill_(tokens < 0, 0)
+    results = torch.cat([newest[:, None], tokens], dim=1), parents, survival
+    spare = (0, waiting.tokens.shape[1] - size)
+    stored = (
+        F.pad(tokens, spare, value=-1),
+        waiting.parents[slots].where(is_silent, F.pad(parents, spare)),
+        F.pad(survival, spare),
+    )
 
     def write() -> None:
-        for buffer, rows in zip(waiting, padded, strict=True):
+        for output, result, buffer, rows in zip(outputs, results, waiting, stored, strict=True):
+            output.copy_(result)
             buffer.index_copy_(0, slots, rows)
 
     return write

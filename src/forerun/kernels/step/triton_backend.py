@@ -142,8 +142,7 @@ def stage_drafts(
     lengths: Tensor,
     newest: Tensor,
     waiting: DraftTensors,
-    cleaned: DraftTensors,
-    joined: Tensor,
+    outputs: DraftTensors,
 ) -> Callable[[], None]:
     strides = {
         f"{name}_{kind}_stride": stride
@@ -161,9 +160,9 @@ def stage_drafts(
             newest=newest,
             **_named("waiting", waiting),
             max_drafts=waiting.tokens.shape[1],
-            joined=joined,
-            cleaned_parents=cleaned.parents,
-            cleaned_survival=cleaned.survival,
+            joined=outputs.tokens,
+            cleaned_parents=outputs.parents,
+            cleaned_survival=outputs.survival,
         )
 
     return write
