@@ -110,12 +110,12 @@ class StoredDSpark(StoredDrafter):
             confidence_inputs = width + rank * keys.get("confidence_head_with_markov", True)
         has_sinks = keys.get("attention_sink_bias", keys.get("add_swa_attention_sink_bias"))
         spec = LayerSpec("qwen3", options, 0, sinks=bool(has_sinks))
-        spec = spec._replace(filtered=self._convolution is not None)
+        spec = replace(spec, filtered=self._convolution is not None)
         layers, convolutions = [], []
         for index, (causal, window) in enumerate(zip(layout.causal, layout.windows, strict=True)):
-            own = spec._replace(index=index, causal=causal, window=window)
+            own = replace(spec, index=index, causal=causal, window=window)
             if layout.anchored and window is not None:
-                own = own._replace(window=window + 1, anchored=True)  # the anchor counts here
+                own = replace(own, window=window + 1, anchored=True)  # the anchor counts here
             layers.append(target.make_layer(own))
             if self._convolution is not None:
                 convolutions.append([BlockConvolution(width, *self._convolution) for _ in range(2)])
