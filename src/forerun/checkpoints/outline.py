@@ -12,6 +12,7 @@ from forerun.checkpoints.target import Target
 from forerun.models.attention import IMPLEMENTATION
 from forerun.models.causal_lm import max_positions
 from forerun.models.experts import choose_experts
+from forerun.models.latent import is_sparse
 
 
 class TargetOutline(Target):
@@ -23,7 +24,9 @@ class TargetOutline(Target):
     """
 
     def __init__(self, source: Checkpoint, config: Any, embedding: Tensor, head: Tensor) -> None:
-        self.source, self.origin = source, None
+        if is_sparse(model_type := config.get_text_config().model_type):
+            raise ValueError(f"a {model_type} model's drafters run only in Forerun's own engine")
+        self.source, self.origin, self.ring_shapes = source, None, {}
         self.dtype, self.device, self.vocab_size = embedding.dtype, embedding.device, len(head)
         with init_empty_weights(include_buffers=False), self.device:
             self.model = AutoModelForCausalLM.from_config(
@@ -41,4 +44,4 @@ class TargetOutline(Target):
         self.head.weight = nn.Parameter(head, requires_grad=False)
         self.model.get_input_embeddings().weight = nn.Parameter(embedding, requires_grad=False)
         self.model.set_attn_implementation(IMPLEMENTATION)
-        choose_experts(self.model)
+        choose_experts(self.decoder)
