@@ -19,7 +19,7 @@ from forerun.distill.calibration import calibration_error, observe
 from forerun.distill.prompts import encode
 
 MAX_TOKENS = 128
-TREE_15, TREE_31, NO_GRAFTS = tree(15, 4, 6), tree(31, 6, 8), {"use_ngram_grafts": False}
+TREE_15, TREE_31, NO_NGRAMS = tree(15, 4, 6), tree(31, 6, 8), {"use_ngram_grafts": False}
 NGRAM_TREE = tree(15, 6, 10)
 ABLATED = "DSpark, block of 7, Markov bias zeroed"
 SAMPLED = (0.0, 0.7, 1.0)
@@ -36,7 +36,7 @@ SETTINGS = {
         [0.0],
     ),
     "tree of 15": (MTPDecodingConfig(**TREE_15, **MTP, **FIXED), SAMPLED),
-    "tree of 15, no grafts": (MTPDecodingConfig(**TREE_15, **NO_GRAFTS, **MTP, **FIXED), [0.0]),
+    "tree of 15, no n-grams": (MTPDecodingConfig(**TREE_15, **NO_NGRAMS, **MTP, **FIXED), [0.0]),
     "tree of 31": (MTPDecodingConfig(**TREE_31, **MTP, **FIXED), SAMPLED),
     "DSpark, block of 7": (DSparkDecodingConfig(**DSPARK, **FIXED), [0.0]),
     ABLATED: (DSparkDecodingConfig(**DSPARK, **FIXED), [0.0]),

@@ -79,4 +79,5 @@ def test_a_step_launches_little_outside_its_passes(name, monkeypatch, no_grad):
     llm.core.runner.use_graphs(capture=None)
     with launches:
         llm.core.runner.forward(shape, torch.tensor(shape.work))
+    print(f"{name}: {launches.count} launches")
     assert 4 <= launches.count <= most
