@@ -173,6 +173,18 @@ def test_the_conformance_kit_passes(kind, shape, target, tmp_path):
         check_failures(Subject(worker, reference, VOCAB))
 
 
+@pytest.mark.parametrize(("kind", "shape"), [("eagle3", "tree"), ("p-eagle", "chain")])
+def test_fused_layers_draft_as_unfused_ones_do(kind, shape, target, native_device, tmp_path):
+    config, drafted = settings(save(tmp_path, *checkpoint(kind)), shape), []
+    for each in (target, Target(tiny_model(dtype=torch.float32), device=native_device)):
+        llm, updates = LLM(each, config, max_batch_size=2, max_seq_len=48), []
+        with llm.watch(updates.append):
+            llm.generate(PROMPTS[1], SamplingParams(temperature=0, max_tokens=10))
+        drafted.append([update.next_drafts for update in updates[:3]])
+    assert all(hasattr(layer.wrapped, "fused") for layer in llm.draft_model.layers)
+    assert drafted[0] == drafted[1]
+
+
 def first_logits(target, folder, config, tensors, **options):
     llm = LLM(
         target, settings(save(folder, config, tensors), use_rejection_sampling=True, **options)
