@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from forerun.kernels import backend
 from forerun.kernels.layout import RowLayout, TreeMask
 from forerun.kernels.recurrent import RecurrentPass
 from forerun.testing.probes import FailingAllocation, no_read_back
@@ -149,6 +150,36 @@ def test_scan_over_more_than_a_chunk(name, delta_rule, native_device):
     check_scan(Batch(requests, native_device, spare_rows), delta_rule)
 
 
+@pytest.mark.parametrize("delta_rule", [True, False], ids=["delta rule", "mamba2"])
+def test_prompts_in_chunks_beside_decoding_requests(delta_rule, device):
+    """The last is a long chain of drafts, which is only partly accepted."""
+    requests = [(0, 4, BUSH[:4], 3), (1, 0, chain(97), None), (3, 2, chain(2), None)]
+    requests += [(2, 3, chain(64), None)]
+    check_scan(Batch(requests, device, spare_rows=62), delta_rule, (1, 2, 6, 5))
+    check_scan(Batch([(5, 1, chain(65), 2)], device), delta_rule, (1, 1, 40, 68))
+
+
+def test_a_prompt_that_repeats_one_key_stays_exact(device):
+    """Each write then undoes the one before, which a series for the chunk's inverse would miss."""
+    batch = Batch([(0, 0, chain(64), None)], device)
+    values, states = batch.random(1, 1), batch.states(1, 1, 1)
+    ones, rows = torch.ones_like(values), RecurrentPass(batch.layout)
+    outputs = rows.scan(ones, ones, values, 0 * ones[:, 0], ones[:, 0], states, delta_rule=True)
+    torch.testing.assert_close(outputs, values)
+
+
+def test_the_commit_does_not_run_a_prompt_again(device):
+    if not backend.uses_triton(torch.empty(0, device=device)):
+        pytest.skip("PyTorch's commit is one product over the rows")
+    batch = Batch([(0, 0, chain(64), None)], device)
+    ones, states = torch.ones(64, 1, 1, device=device), batch.states(1, 1, 1)
+    keys, rows = ones.clone(), RecurrentPass(batch.layout)
+    rows.scan(ones, keys, ones, 0 * ones[:, 0], ones[:, 0], states, delta_rule=False)
+    keys.fill_(torch.nan)
+    rows.commit(batch.path, batch.keeps_all)
+    assert states[0].item() == 64
+
+
 def test_scan_of_wide_bfloat16_heads(device):
     check_scan(Batch([(1, 3, BUSH[:4], 3)], device), True, (1, 1, 128, 20), torch.bfloat16)
 
@@ -209,7 +240,7 @@ def test_a_nan_stays_in_its_request(device):
 
 
 def test_a_commit_that_fails_anywhere_changes_nothing(native_device):
-    batch = Batch([(0, 2, BUSH, 6), (1, 2, chain(20), None)], native_device)
+    batch = Batch([(0, 2, BUSH, 6), (1, 2, chain(70), None)], native_device)
     before = [batch.states(1, 4, 4).nan_to_num(), batch.states(3, 3).nan_to_num()]
     tensors = [tensor.clone() for tensor in before]
     for allocation in range(1000):
@@ -225,7 +256,7 @@ def test_a_commit_that_fails_anywhere_changes_nothing(native_device):
 
 
 def test_a_pass_reads_nothing_back(native_device):
-    batch = Batch([(0, 2, BUSH, 6), (1, 2, BUSH[:4], 3)], native_device, spare_rows=2)
+    batch = Batch([(0, 2, BUSH, 6), (1, 2, chain(64), None)], native_device, spare_rows=2)
     states, windows = batch.states(1, 4, 4), batch.states(3, 3)
     with no_read_back():
         two_layers(batch, states, windows).commit(batch.path, batch.keeps_all)
@@ -250,9 +281,10 @@ def test_bad_arguments_are_named():
 
 
 def published_layer(delta_rule, tree):
-    """A layer of Qwen3-Next, or of Nemotron-H."""
+    """A layer of Qwen3-Next, or of Nemotron-H. Beside trees, it has a prompt."""
     key_heads, heads, value_size = (16, 32, 128) if delta_rule else (8, 128, 64)
-    batch = Batch([(slot, 9, BUSH if tree else chain(4), 1) for slot in range(4)], "cpu")
+    requests = [(slot, 9, BUSH if tree else chain(4), 1) for slot in range(4)]
+    batch = Batch(requests + [(4, 0, chain(100), None)] * tree, "cpu")
     channels, half = 2 * key_heads * 128 + heads * value_size, torch.bfloat16
     weight, rows = torch.empty(channels, 4, dtype=half), RecurrentPass(batch.layout)
     bias = None if delta_rule else torch.empty(channels, dtype=half)
@@ -269,4 +301,4 @@ def published_layer(delta_rule, tree):
 @pytest.mark.parametrize("tree", [False, True], ids=["chain", "tree"])
 @pytest.mark.parametrize("delta_rule", [True, False], ids=["delta rule", "mamba2"])
 def test_kernels_compile_for_sm90(delta_rule, tree):
-    assert len(sm90.check(published_layer, delta_rule, tree)) == 4
+    assert len(sm90.check(published_layer, delta_rule, tree)) == 4 + 2 * tree

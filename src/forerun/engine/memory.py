@@ -161,7 +161,7 @@ def step_bytes(
     routed = experts * ((getattr(config, "moe_intermediate_size", None) or dense) + hidden)
     # One layer is live at a time, but features and recurrent layers' rows stay until the commit.
     row_width = 3 * max(dense, routed) + hidden * (
-        8 + 2 * len(needs.feature_layers) + 8 * recurrent_layers
+        8 + 2 * len(needs.feature_layers) + 10 * recurrent_layers
     )
     logit_rows = batch * (1 + needs.max_drafts)
     rows = chunk_size + logit_rows + (batch * MAX_BACKLOG if needs.draft_caches else 0)

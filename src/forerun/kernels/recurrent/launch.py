@@ -19,7 +19,8 @@ class RecurrentPass:
 
     Each row continues its parent's state, and a request's first row continues the state in its
     slot, or zeros if it is at position 0. No state changes before `commit`, so until then the pass
-    can be dropped or run again. It keeps a few vectors per row, and never a state per row.
+    can be dropped or run again. It keeps a few vectors per row, and on a GPU a state per
+    prompt, but never a state per row.
 
     Args:
         layout: A request's rows are a tree if `tree.starts` is the cell of its first row, and a

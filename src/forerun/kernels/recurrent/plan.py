@@ -9,6 +9,9 @@ from torch import Tensor
 
 from forerun.kernels.layout import RowLayout
 
+# A chain of this many rows is scanned in chunks, and its last state is kept for the commit.
+LONG_CHAIN = 64
+
 
 class Updates(NamedTuple):
     """What each row does to a head's state S [Dv, Dk]: S <- exp(log decay) S + write key^T.
@@ -56,6 +59,20 @@ class RecurrentPlan:
         layout = self.layout
         assert layout.tree is not None
         return (layout.tree.starts == layout.starts)[layout.requests]
+
+    @cached_property
+    def max_long_chains(self) -> int:
+        """An upper bound on how many requests have a long chain, known without a read-back."""
+        layout = self.layout
+        candidates = sum(limit >= LONG_CHAIN for limit in layout.row_limits)
+        return min(candidates, layout.num_rows // LONG_CHAIN)
+
+    @cached_property
+    def is_long_chain(self) -> Tensor:
+        """[B] bool."""
+        layout = self.layout
+        is_long = layout.row_counts >= LONG_CHAIN
+        return is_long if layout.tree is None else is_long & (layout.tree.starts != layout.starts)
 
     @cached_property
     def depths(self) -> Tensor:

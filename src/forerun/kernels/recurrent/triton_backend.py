@@ -2,6 +2,7 @@
 
 It walks its request's rows in order. At a fork, it loads the committed state again and replays the
 row's ancestors, which costs one rank-one update each. The commit replays the accepted path alike.
+A prompt is a long chain, which `chunks` scans. The commit then only copies its last state.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from forerun.kernels.arguments import strided
+from forerun.kernels.recurrent.chunks import scan_chunks
 from forerun.kernels.recurrent.plan import KeptRows, RecurrentPlan, Updates
 
 _CHANNELS = tl.constexpr(512)
@@ -55,7 +57,15 @@ def scan(
     forks = depths = branches = None
     if plan.layout.tree is not None:
         forks, depths, branches = plan.forks, plan.depths, plan.branches.contiguous()
+    walked = _requests(plan)
+    if plan.max_long_chains:
+        walked, chains, _ = _long_chains(plan)
+        max_rows = plan.layout.max_seqlen_q
+        plan.shared["ends", states.data_ptr()] = scan_chunks(
+            queries, values, rates, states, chains, max_rows, updates, outputs, delta_rule
+        )
     _bind_states(scan_kernel, updates, states, plan)(
+        requests=walked,
         **strided(queries=queries, values=values, rates=rates),
         outputs=outputs,
         forks=forks,
@@ -71,7 +81,14 @@ def stage_states(
     updates: Updates, states: Tensor, plan: RecurrentPlan, kept: KeptRows
 ) -> Callable[[], object]:
     commit = _bind_states(commit_states_kernel, updates, states, plan)
-    return partial(commit, kept_rows=kept.rows, kept_counts=kept.counts)
+    return partial(
+        commit,
+        requests=_requests(plan),
+        kept_rows=kept.rows,
+        kept_counts=kept.counts,
+        ends=plan.shared.get(("ends", states.data_ptr())),
+        end_indices=_long_chains(plan)[2] if plan.max_long_chains else None,
+    )
 
 
 def _bind_windows(
@@ -100,7 +117,6 @@ def _bind_states(
     return partial(
         kernel[len(plan.layout.row_limits), heads, triton.cdiv(value_size, value_block)],
         states=states,
-        requests=_requests(plan),
         updates=tuple(updates),
         HEADS_PER_KEY=heads // updates.keys.shape[1],
         VALUE_SIZE=value_size,
@@ -118,6 +134,24 @@ def _requests(plan: RecurrentPlan) -> Tensor:
         columns = (layout.slots, layout.starts, layout.offsets[:-1], layout.row_counts)
         plan.shared["requests"] = torch.stack(columns, dim=1).long()
     return plan.shared["requests"]
+
+
+def _long_chains(plan: RecurrentPlan) -> tuple[Tensor, Tensor, Tensor]:
+    """Divides the rows of `_requests` between the two scans.
+
+    Returns:
+        [B, 4], in which long chains have no rows; [N, 4], the long chains, and then requests with
+        no rows; and [B], each request's index among the long chains, or -1.
+    """
+    if "long chains" not in plan.shared:
+        is_long = plan.is_long_chain
+        walked, chains = _requests(plan).clone(), _requests(plan).clone()
+        walked[:, 3] *= ~is_long
+        chains[:, 3] *= is_long
+        order = is_long.byte().argsort(descending=True, stable=True)[: plan.max_long_chains]
+        indices = torch.where(is_long, is_long.cumsum(0) - 1, -1)
+        plan.shared["long chains"] = walked, chains[order], indices
+    return plan.shared["long chains"]
 
 
 @triton.jit
@@ -326,17 +360,26 @@ def commit_states_kernel(
     updates: tl.tuple,
     kept_rows: tl.tensor,
     kept_counts: tl.tensor,
+    ends: tl.tensor | None,
+    end_indices: tl.tensor | None,
     HEADS_PER_KEY: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
 ) -> None:
-    slot, has_past, first_row, _ = _request(requests, tl.program_id(0))
+    slot, has_past, first_row, num_rows = _request(requests, tl.program_id(0))
     tile, value_ids, key_ids = _tile(states, slot, VALUE_SIZE, KEY_SIZE, VALUE_BLOCK, KEY_BLOCK)
     inside = (value_ids < VALUE_SIZE) & (key_ids < KEY_SIZE)
     state = tl.load(tile, inside & (value_ids < tl.where(has_past, VALUE_SIZE, 0)), 0)
-    for index in range(tl.load(kept_counts + tl.program_id(0))):
+    replayed = tl.load(kept_counts + tl.program_id(0))
+    if ends is not None:
+        end_index = tl.load(end_indices + tl.program_id(0))
+        if (end_index >= 0) & (replayed == num_rows):
+            end, _, _ = _tile(ends, end_index, VALUE_SIZE, KEY_SIZE, VALUE_BLOCK, KEY_BLOCK)
+            state = tl.load(end, inside, 0)
+            replayed -= num_rows
+    for index in range(replayed):
         row = tl.load(kept_rows + first_row + index)
         state = _replay(
             state, updates, row, value_ids, key_ids, HEADS_PER_KEY, VALUE_SIZE, KEY_SIZE
