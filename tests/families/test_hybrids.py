@@ -7,7 +7,7 @@ from forerun import LLM, SamplingParams
 from forerun.checkpoints.target import Target
 from forerun.host import DraftPlan, Phase, Work
 from forerun.testing.probes import FailingAllocation, capture_on_cpu, no_read_back
-from tests.families.published import HYBRIDS, LAYOUTS
+from tests.families.published import HYBRIDS, LAYOUTS, write
 from tests.models import CONFIGS, random_prompts, scheduled_work, token_ids, transformers_greedy
 
 PROMPTS = random_prompts([3, 8, 21], seed=1)
@@ -138,3 +138,11 @@ def test_other_dtypes_stay_close_to_float32(family, dtype, published):
     expected = logits.log_softmax(1)[range(12), result.token_ids]
     errors = (torch.tensor([entry.logprob for entry in result.logprobs]) - expected).abs()
     assert errors.median() < (0.05 if dtype == "bfloat16" else 1e-4)
+
+
+def test_a_time_step_limit_past_float32_is_no_limit(published, tmp_path):
+    tiny, _ = published("nemotron_h")
+    config = tiny.config | {"time_step_limit": [0.0, 1e308]}
+    llm = LLM(write(tmp_path, config, {"model.safetensors": tiny.target_tensors}))
+    expected = transformers_greedy(tiny.model, PROMPTS[1], 16)
+    assert token_ids(llm.generate([PROMPTS[1]], GREEDY)) == [expected]

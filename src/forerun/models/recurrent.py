@@ -62,7 +62,9 @@ def _mamba2(mixer: Any, hidden: Tensor, recurrence: Recurrence) -> Tensor:
     mixed = _convolved(mixer, mixed, recurrence)
     values, keys, queries = mixed.split([width, group_width, group_width], dim=1)
     values = values.unflatten(1, (mixer.num_heads, -1)).float()
-    steps = F.softplus(steps.float() + mixer.dt_bias).clamp(*mixer.time_step_limit)
+    # JSON has no infinity, so a config may say 1e308, which `clamp` refuses for float32.
+    limits = (min(limit, torch.finfo(torch.float32).max) for limit in mixer.time_step_limit)
+    steps = F.softplus(steps.float() + mixer.dt_bias).clamp(*limits)
     outputs = recurrence.scan(
         mixer.layer_idx,
         queries.unflatten(1, (mixer.n_groups, -1)),
