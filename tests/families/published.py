@@ -61,6 +61,7 @@ class Layout:
     norm_offset: float = 0
     renames: dict = field(default_factory=dict)
     wrapper: str | None = None
+    chains_states: bool = True
 
 
 AFTER_TARGET = {"prefix": "model.layers.{}.", "first_number": 2, "names": DEEPSEEK_NAMES}
@@ -103,6 +104,7 @@ LAYOUTS = {
         names=("{0}enorm", "{0}hnorm", "{0}eh_proj", "{0}final_layernorm"),
         count_key=None,
         renames={"post_attention_layernorm": "pre_mlp_layernorm"},
+        chains_states=False,
     ),
 }
 HYBRIDS = ["qwen3_next", "qwen3_5_text", "nemotron_h"]
@@ -222,9 +224,13 @@ class Published:
     @torch.no_grad()
     def draft_logits(self, tokens, depth, vanilla):
         """[depth, V], the logits of the greedy drafts after `tokens`, computed from nothing."""
-        tokens, logits = list(tokens), []
-        hidden = self.model.model(torch.tensor([tokens[:-1]]), use_cache=False)[0][0]
+        tokens, logits, decoder, unnormed = list(tokens), [], self.model.model, []
+        norm = getattr(decoder, "norm", None) or decoder.norm_f
+        with norm.register_forward_pre_hook(lambda _, inputs: unnormed.append(inputs[0][0])):
+            hidden = decoder(torch.tensor([tokens[:-1]]), use_cache=False)[0][0]
         for level in range(depth):
+            if not self.layout.chains_states and (vanilla or not level):
+                hidden = unnormed[0]
             if vanilla:
                 hidden = self.run_module(level, tokens[level + 1 :], hidden)
             else:

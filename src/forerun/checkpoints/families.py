@@ -28,6 +28,8 @@ class MTPFamily:
         continues_numbering: Whether those numbers follow the target's layers, or start at 0.
         enorm, hnorm, eh_proj, norm: The stored names of those parts of `MTPModule`.
         hidden_first: Whether the state precedes the embedding in the projection's input.
+        chains_states: Whether each module reads the state of the one before, the first that of the
+            target after its final norm. If not, all read the target's from before that norm.
         norms_like: The module of the target's decoder that the three norms are copies of. It
             sets their epsilon, and whether they scale by their weight or by one plus it.
         count_key: The key of `config.json` that has the number of modules.
@@ -50,6 +52,7 @@ class MTPFamily:
     layer_options: Callable[[Any, int], dict[str, Any]] = _full_attention
     renames: Mapping[str, str] = field(default_factory=dict)
     copies: tuple[str, ...] = ("embed_tokens.weight", "shared_head.head.weight", "lm_head.weight")
+    chains_states: bool = True
 
     def layer_number(self, name: str) -> int | None:
         """The number in the prefix of a decoder layer's tensor."""
@@ -151,6 +154,7 @@ FAMILIES = (
             "mlp_layer_types": ["dense"],
         },
         renames={"post_attention_layernorm": "pre_mlp_layernorm", "sinks": "attention_sink_bias"},
+        chains_states=False,
     ),
 )
 

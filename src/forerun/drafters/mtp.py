@@ -71,9 +71,14 @@ class MTPDrafter(nn.Module):
     Args:
         max_positions: The positions that the layers can take. Later rows reuse the last one,
             which only costs acceptance.
+
+    Attributes:
+        chains_states: Whether the vanilla worker gives a module the state of the one before, or
+            the target's.
     """
 
     feature_layers: tuple[FeatureLayer, ...] = ("final",)
+    chains_states = True
 
     def __init__(
         self, layers: Sequence[MTPModule], vocabulary: Vocabulary, max_positions: int
@@ -91,7 +96,7 @@ class MTPDrafter(nn.Module):
 
         Args:
             tokens: [T], the token that follows each row's state.
-            hidden: [T, hidden size], after the final norm of the target or of the last module.
+            hidden: [T, hidden size], the target's `feature_layers`, or a module's result.
             module: It has a cache of its own. Modules past the last layer reuse the weights.
         """
         layer = self.layers[module % len(self.layers)]

@@ -16,7 +16,9 @@ from forerun.workers.rows import KeptRows
 class MTPWorker(DraftingWorker):
     """Row i of module k joins module k - 1's state at i with the token at i + k + 1.
 
-    So the last k rows of module k were made from drafts. Each step makes them again from what
+    A drafter that doesn't chain its states, as MiMo-V2's, gets the target's in every module.
+
+    The last k rows of module k were made from drafts. Each step makes them again from what
     was really emitted, for which it keeps the target's last few states: the window.
     """
 
@@ -39,9 +41,10 @@ class MTPWorker(DraftingWorker):
             if module == modules - 1 >= step.draft_len:
                 drafter.store(tokens, hidden, layout.cells, step.attn, module)
                 break
-            hidden = drafter(tokens, hidden, layout.cells, step.attn, module)
+            result = drafter(tokens, hidden, layout.cells, step.attn, module)
             if module < step.draft_len:
-                newest = chain.draw(drafter.vocabulary.head(hidden[layout.last_rows]))
+                newest = chain.draw(drafter.vocabulary.head(result[layout.last_rows]))
+            hidden = result if drafter.chains_states else hidden
             tokens = tokens.roll(-1).index_copy(0, layout.last_rows, newest)
         return chain.drafts()
 

@@ -105,6 +105,9 @@ class StoredMTP(StoredDrafter):
             for block in blocks
         ]
         drafter = target.place(MTPDrafter(modules, target.vocabulary(), target.max_positions))
+        if not family.chains_states:
+            drafter.chains_states = False
+            drafter.feature_layers = (target.config.num_hidden_layers - 1,)
         slots = []
         for module, block in zip(modules, blocks, strict=True):
             prefixes = list(block)
