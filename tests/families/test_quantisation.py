@@ -1,4 +1,4 @@
-"""Block-scaled FP8 loads as the weights that it stands for. Other quantisations are refused."""
+"""Block-scaled FP8 loads as the weights that it stands for. Unknown quantisations are refused."""
 
 import re
 
@@ -43,7 +43,7 @@ def test_fp8_gives_the_drafts_and_tokens_of_the_weights_it_stands_for(family, pu
     wide = write(tmp_path / "wide", tiny.config, {"model.safetensors": values})
 
     # Three modules share the one layer's weights.
-    ours, theirs = LLM(fp8, CONFIGS["vanilla"]), LLM(wide, CONFIGS["vanilla"])
+    ours, theirs = (LLM(folder, CONFIGS["vanilla"], device="cpu") for folder in (fp8, wide))
     assert ours.target.eos_token_ids == (46, 47)
     for part in (lambda llm: llm.target.model, lambda llm: llm.draft_model):
         torch.testing.assert_close(
@@ -78,9 +78,7 @@ def test_a_bad_scale_is_named(published, tmp_path):
     ("options", "name"),
     [
         ({"quant_method": "awq", "bits": 4}, "awq"),
-        ({"quant_method": "compressed-tensors"}, "compressed-tensors"),
         ({"quant_algo": "NVFP4"}, "NVFP4"),
-        ({"quant_method": "fp8"}, "fp8 without block scales"),
     ],
 )
 def test_other_quantisations_are_refused_by_name(options, name, published, tmp_path):

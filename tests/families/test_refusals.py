@@ -47,7 +47,7 @@ def test_a_model_that_is_no_causal_language_model_is_refused():
         Target(AutoModel.from_config(tiny_model().config))
 
 
-def test_a_model_that_was_loaded_quantised_or_spread_out_is_refused():
+def test_a_model_that_was_spread_out_or_quantised_by_another_library_is_refused():
     model = tiny_model()
     model.model.layers[1].to("meta")
     with pytest.raises(ValueError, match="one device, not on cpu, meta"):

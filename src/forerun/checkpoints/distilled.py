@@ -11,6 +11,7 @@ from forerun.checkpoints.parallel import whole
 from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import WEIGHTS
 from forerun.drafters.formats.distilled import DRAFT_VOCAB, Record, TargetRecord
+from forerun.models.quantised import is_quantised
 
 _SAMPLES_PER_TENSOR = 16
 
@@ -18,7 +19,8 @@ _SAMPLES_PER_TENSOR = 16
 def describe_target(target: Target) -> TargetRecord:
     largest = max(target.decoder.layers[-1].parameters(), key=torch.numel)
     samples: list[float] = []
-    for weight in (target.model.get_input_embeddings().weight, largest):
+    # Quantising changes the values, but it is the same model to a drafter.
+    for weight in () if is_quantised(target.model) else (target.embedding.weight, largest):
         if weight.is_meta:  # another engine holds it
             break
         stride = (weight.numel() - 1) // (_SAMPLES_PER_TENSOR - 1)

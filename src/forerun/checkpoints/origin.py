@@ -13,6 +13,7 @@ from forerun.checkpoints.files import Checkpoint, Location
 from forerun.checkpoints.tensors import read_tensors
 from forerun.models.internals import uncompiled_name
 from forerun.models.loaded import Outline
+from forerun.models.quantised import is_dense, stored_parts
 
 
 class Origin:
@@ -27,10 +28,13 @@ class Origin:
     """
 
     def __init__(self, model: nn.Module, prefix: str, own: nn.Module) -> None:
-        outline = Outline(model)
         self.prefix, self._model = prefix, weakref.ref(model)
-        self._facts, self._places = outline.facts, outline.places
         self.is_shared = not _addresses(model).isdisjoint(_addresses(own))
+
+    def note(self, model: nn.Module) -> None:
+        """Takes the model as it is now for unchanged."""
+        outline = Outline(model)
+        self._facts, self._places = outline.facts, outline.places
         # The facts have only their ids, which nothing else must come to have.
         self._shared = outline.shared
 
@@ -60,13 +64,13 @@ class LoadedCheckpoint(Checkpoint):
     """
 
     _sample: Tensor
-    _shape: torch.Size
+    _shape: torch.Size | None = None
 
     @classmethod
     def of_model(cls, model: Any, revision: str | None, cache_dir: Location | None) -> Self:
         self = cls(model.name_or_path, revision, cache_dir)
-        embedding = model.get_input_embeddings().weight
-        if not embedding.is_meta:
+        embedding: Any = getattr(model.get_input_embeddings(), "weight", None)
+        if is_dense(embedding) and not embedding.is_meta:
             self._sample, self._shape = _sample(embedding).to("cpu", copy=True), embedding.shape
         return self
 
@@ -112,4 +116,9 @@ def _sample(embedding: Tensor) -> Tensor:
 
 
 def _addresses(model: nn.Module) -> set[int]:
-    return {weight.data_ptr() for weight in model.parameters() if weight.numel()}
+    return {
+        part.data_ptr()
+        for each in model.parameters()
+        for part in stored_parts(each)
+        if part.numel()
+    }

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
-    AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedModel,
@@ -16,47 +16,66 @@ from transformers import (
 
 from forerun.checkpoints.families import family_of
 from forerun.checkpoints.files import Checkpoint, Location, read_json
-from forerun.checkpoints.quantisation import dequantise, fp8_block
+from forerun.checkpoints.quantisation import dequantise, fp8_block, options_for, stored_options
 from forerun.checkpoints.tensors import INDEX, WEIGHTS, StoredTensors, model_files
 from forerun.models.support import check_config
 
 GENERATION_CONFIG = "generation_config.json"
 # What a quantised checkpoint has beside its weights, whether or not its config owns up to it.
 _SCALES = ("weight_scale", "weight_scale_inv")
+_CPU = torch.device("cpu")
 
 
 def load_pretrained(
-    source: Checkpoint, dtype: torch.dtype | None, **options: Any
+    source: Checkpoint, dtype: torch.dtype | None, device: torch.device = _CPU, **options: Any
 ) -> PreTrainedModel:
-    """The causal language model of a checkpoint, without its MTP layers."""
-    block = fp8_block(read_json(source), source)
+    """The causal language model of a checkpoint, without its MTP layers.
+
+    Args:
+        device: Where it will run. Only a model that stays quantised is loaded there.
+    """
+    quantisation = options_for(device, stored_options(read_json(source)), source)
+    # transformers can't widen a matrix that ends in a part block, as DeepSeek's do.
+    block = fp8_block(quantisation, source) if quantisation.get("dequantize") else None
     config = AutoConfig.from_pretrained(**source.pretrained_arguments)
     check_config(config, source)
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
+    if quantisation and not block:
+        config.quantization_config = quantisation
+        options |= {"device_map": {"": device}}
+    model_class, model_config = _model_class(config, source)
     files = model_files(source)
     own = {name: file for name, file in files.items() if not _is_mtp(name, config)}
-    options |= {"output_loading_info": True}
-    # transformers can't widen a matrix that ends in a part block, as DeepSeek's do. It would also
-    # fetch the MTP layers only to report them as unused, and it knows just the usual file names.
-    if block or own != files or not _has_usual_files(source):
+    options |= {"config": model_config, "output_loading_info": True}
+    # transformers would fetch the MTP layers only to report them as unused, and it knows just the
+    # usual file names. But torchao's tensors can't be read without their files' headers.
+    is_torchao = quantisation.get("quant_method") == "torchao"
+    if not is_torchao and (block or own != files or not _has_usual_files(source)):
         dtype = dtype or config.get_text_config().dtype or config.dtype
         tensors: Mapping[str, Tensor] = StoredTensors(source, own)
         if block:
             dtype = dtype or torch.bfloat16
             tensors = dequantise(tensors, block, dtype, source)
-        model, report = _from_tensors(source, config, tensors, dtype=dtype or "auto", **options)
+        model, report = model_class.from_pretrained(
+            None, state_dict=dict(tensors), dtype=dtype or "auto", **options
+        )
+        model.name_or_path = str(source)
+        if path := source.find_file(GENERATION_CONFIG):
+            model.generation_config = GenerationConfig.from_pretrained(path.parent)
     else:
         source.find_file(GENERATION_CONFIG)
         is_here = source.has_on_disk(*files.values()) and not source.find_file(
             "adapter_config.json"
         )
         options |= source.pretrained_arguments | {"local_files_only": is_here}
-        model, report = AutoModelForCausalLM.from_pretrained(  # type: ignore[misc]
+        model, report = model_class.from_pretrained(
             options.pop("pretrained_model_name_or_path"),
             dtype=dtype or "auto",
             use_safetensors=True,
             **options,
         )
-    if missing := sorted(report["missing_keys"]):
+    if missing := _drop_unfilled_towers(model, sorted(report["missing_keys"])):
         raise ValueError(f"{source} lacks the tensors {', '.join(missing[:5])}")
     if scales := sorted(name for name in report["unexpected_keys"] if name.endswith(_SCALES)):
         raise ValueError(f"{source} is quantised in a way that isn't supported: it has {scales[0]}")
@@ -82,6 +101,21 @@ def load_tokenizer(source: Location) -> Any:
     )
 
 
+def _drop_unfilled_towers(model: Any, missing: list[str]) -> list[str]:
+    """Removes the parts for other media that lack tensors, and returns what is still `missing`.
+
+    Kimi K2.5's config doesn't exempt its vision tower from quantisation, so its scales are sought.
+    """
+    decoder, parts = model.get_decoder(), dict(model.base_model.named_children())
+    if decoder in parts.values():
+        for name, part in parts.items():
+            prefix = f"{model.base_model_prefix}.{name}."
+            if part is not decoder and any(key.startswith(prefix) for key in missing):
+                setattr(model.base_model, name, None)
+                missing = [key for key in missing if not key.startswith(prefix)]
+    return missing
+
+
 def _has_usual_files(source: Checkpoint) -> bool:
     if source.find_file(WEIGHTS):
         return True
@@ -94,23 +128,16 @@ def _is_mtp(name: str, config: Any) -> bool:
     return family is not None and family.owns(name, config.num_hidden_layers)
 
 
-def _from_tensors(
-    source: Checkpoint, config: Any, tensors: Mapping[str, Tensor], **options: Any
-) -> tuple[PreTrainedModel, dict[str, Any]]:
-    """The model, and transformers' report on its tensors."""
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+def _model_class(config: Any, source: Checkpoint) -> tuple[Any, Any]:
+    """The class to load, and its config: a multimodal model's text model, if that loads alone."""
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    # A quantisation lists its modules by their names in the whole model.
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and (
+        not is_causal or hasattr(config, "quantization_config")
+    ):
+        return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)], config
+    if not is_causal:
         raise ValueError(f"{source} is a {config.model_type} model, not a causal language model")
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     text_config = config.get_text_config()
-    for each in (config, text_config):
-        vars(each).pop("quantization_config", None)
-    model, report = model_class.from_pretrained(
-        None,
-        config=text_config if isinstance(text_config, model_class.config_class) else config,
-        state_dict=dict(tensors),
-        **options,
-    )
-    model.name_or_path = str(source)
-    if path := source.find_file(GENERATION_CONFIG):
-        model.generation_config = GenerationConfig.from_pretrained(path.parent)
-    return model, report
+    return model_class, text_config if isinstance(text_config, model_class.config_class) else config

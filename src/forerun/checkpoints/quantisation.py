@@ -1,40 +1,60 @@
-"""Block-scaled FP8, the one quantisation that is read. It is widened as it loads."""
+"""Quantised checkpoints: how transformers is to load one, and widening block-scaled FP8."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.integrations.hub_kernels import lazy_load_kernel
+
+from forerun.models.quantised import method_of
 
 Block = tuple[int, int]
 SCALE_SUFFIX = "_scale_inv"
 # DeepSeek-V4 stores `X.scale` beside `X.weight`, and may have experts in FP4: two values to a byte.
 _V4_SCALE = ".scale"
+_FP8_KERNELS = "finegrained-fp8"
 _FP4_BLOCK = (1, 32)
 _FP4_DTYPES = (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)
 _FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
-def fp8_block(config: Mapping[str, Any], source: str) -> Block | None:
-    """The block of weights that share a scale, or None if the checkpoint isn't quantised.
-
-    Args:
-        config: The checkpoint's `config.json`.
-    """
+def stored_options(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The `quantization_config` in a checkpoint's `config.json`. Empty if it has none."""
     text_config = config.get("text_config") or {}
-    options = config.get("quantization_config") or text_config.get("quantization_config")
-    if not options:
+    return dict(config.get("quantization_config") or text_config.get("quantization_config") or {})
+
+
+def fp8_block(options: Mapping[str, Any], source: str) -> Block | None:
+    """The block of weights that share a scale, or None for anything but block-scaled FP8."""
+    if method_of(options, source) != "fp8" or not options.get("weight_block_size"):
         return None
-    method = options.get("quant_method") or options.get("quant_algo") or "an unnamed method"
-    if method == "fp8":
-        if options.get("weight_block_size"):
-            rows, columns = options["weight_block_size"]
-            return rows, columns
-        method = "fp8 without block scales"
-    raise ValueError(
-        f"{source} is quantised with {method}, which isn't supported: use the unquantised "
-        "checkpoint, or one in block-scaled FP8"
-    )
+    rows, columns = options["weight_block_size"]
+    return rows, columns
+
+
+def has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def options_for(device: torch.device, options: dict[str, Any], source: str) -> dict[str, Any]:
+    """A checkpoint's options, with those that keep it as narrow as `device` can run it.
+
+    transformers decides by the machine, which may have a GPU that the model isn't to run on.
+    """
+    method = method_of(options, source)
+    if method == "compressed-tensors" and has_fp8(device):
+        return {"use_optimized_inference": True} | options
+    if method != "fp8" or (has_fp8(device) and lazy_load_kernel(_FP8_KERNELS) is not None):
+        return options
+    if has_fp8(device):
+        warnings.warn(
+            f"{source} is widened from FP8, to twice its size, as transformers couldn't load "
+            f"its {_FP8_KERNELS} kernels. They need the `kernels` package, and the hub.",
+            stacklevel=2,
+        )
+    return options | {"dequantize": True}
 
 
 def dequantise(
@@ -53,8 +73,8 @@ def dequantise(
         if size is None or weight.ndim < 2:
             raise ValueError(
                 f"can't load {source}: {name} is {weight.dtype} of shape {list(weight.shape)}, "
-                "but the only quantisation that is read is a matrix in block-scaled FP8, with "
-                "its block size in config.json"
+                "but the only quantisation that can be widened is a matrix in block-scaled FP8, "
+                "with its block size in config.json"
             )
         scale_name = scale_name if scale_name in widened else name + SCALE_SUFFIX
         scales = widened.pop(scale_name, None)

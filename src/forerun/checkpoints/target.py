@@ -14,6 +14,7 @@ from forerun.checkpoints.parallel import load_sharded
 from forerun.checkpoints.pretrained import load_pretrained
 from forerun.models.causal_lm import CausalLM
 from forerun.models.loaded import copy_of, unwrap
+from forerun.models.quantised import is_quantised
 from forerun.models.support import check_class
 
 ModelSource = Location | nn.Module
@@ -70,10 +71,13 @@ class Target(CausalLM):
             own = copy_of(loaded, wanted, device)
             if share_weights:
                 self.origin = Origin(loaded, prefix, own)
-            else:
+            elif not is_quantised(loaded):  # its libraries' weights can't be emptied
                 loaded.to("meta")
         is_shared = self.origin is not None and self.origin.is_shared
         super().__init__(own, not is_shared, tensor_parallel)
+        if self.origin is not None:
+            # Only now, as compressed-tensors marks the caller's config in our copy's first pass.
+            self.origin.note(loaded)
 
 
 def _load(
@@ -84,8 +88,11 @@ def _load(
 ) -> PreTrainedModel:
     if tensor_parallel and device is not None:
         raise ValueError("with tensor_parallel, each rank's device is chosen by its local rank")
-    model: Any = (load_sharded if tensor_parallel else load_pretrained)(source, dtype)
+    place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    model: Any = (
+        load_sharded(source, dtype) if tensor_parallel else load_pretrained(source, dtype, place)
+    )
     check_class(model)
-    if not tensor_parallel:
-        model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if not tensor_parallel and not is_quantised(model):
+        model.to(place)
     return model.requires_grad_(False)

@@ -10,6 +10,7 @@ from forerun.checkpoints.target import Target
 from forerun.drafters.formats.base import check_tensors
 from forerun.models.fusion import refresh
 from forerun.models.internals import times_written, uncompiled_name
+from forerun.models.quantised import is_dense
 from forerun.models.vocabulary import HeadRows
 
 
@@ -40,6 +41,9 @@ def update_weights(
     ]:
         stored = dict(module.named_buffers()) | module.state_dict(keep_vars=True)
         wanted = {key: tensor for key, tensor in stored.items() if key in found}
+        for key, tensor in wanted.items():
+            if isinstance(tensor, nn.Parameter) and not is_dense(tensor):
+                raise ValueError(f"{key} is quantised, so new values for it need a new LLM")
         check_tensors(wanted, found, name)
         copies += [(wanted[key], found[key]) for key in found]
     if any(destination.is_inference() for destination, _ in copies):

@@ -140,7 +140,8 @@ def _fit(
     token_ids, frequency_order = by_frequency[: settings.draft_vocab_size].to(target.device).sort()
     record = _describe(settings, target, features, len(token_ids), int(by_frequency[-1]))
     drafter = _initialise(record, target, training, settings.seed)
-    head = [part[token_ids].bfloat16() for part in target.head.parameters()]
+    parts = target.head.weight, target.head.bias
+    head = [part[token_ids].bfloat16() for part in parts if part is not None]
     objective = partial(OBJECTIVES[settings.method], drafter)
 
     def loss_of(batch: Batch) -> tuple[Tensor, Tensor]:

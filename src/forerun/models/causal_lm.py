@@ -18,6 +18,7 @@ from forerun.models.fusion import refresh, speed_up
 from forerun.models.internals import times_written
 from forerun.models.latent import hook_latent_layers, is_sparse, refresh_widened
 from forerun.models.packing import Rights, linear_of, release_files
+from forerun.models.quantised import readable, vocab_size_of
 from forerun.models.recurrent import hook_recurrent_layers
 from forerun.models.support import probe_layers
 
@@ -31,7 +32,7 @@ class CausalLM:
     Attributes:
         max_positions: The longest sequence that it can run.
         watched: The weights whose writes tell engines of an update.
-        head: The whole output head.
+        head: The whole output head, with a dense `weight` even if it is quantised.
         ranks, shards: Set under tensor parallelism, where a call gives this rank's logits only.
         is_recurrent: Whether some layers carry a state in place of a KV cache.
         is_sparse: Whether its layers need a `SparseAttention`.
@@ -49,7 +50,7 @@ class CausalLM:
         self.decoder = self.model.get_decoder()
         self.dtype: torch.dtype = self.model.dtype
         self.device: torch.device = self.model.device
-        self.vocab_size: int = self.model.get_output_embeddings().weight.shape[0]
+        self.vocab_size = vocab_size_of(self.model)
         self.max_positions = max_positions(self.config)
         eos = self.model.generation_config.eos_token_id
         self.eos_token_ids: tuple[int, ...] = (eos,) if isinstance(eos, int) else tuple(eos or ())
@@ -71,7 +72,7 @@ class CausalLM:
         speed_up(model, Rights(is_ours, lambda each: is_ours and uses[id(each)] == 1))
         release_files(model)
 
-        self.head: Any = self.model.get_output_embeddings()
+        self.head = readable(self.model.get_output_embeddings(), self.dtype, self.device)
         self.ranks = Ranks() if tensor_parallel else None
         self.shards = VocabShards(self.ranks, self.vocab_size, self.device) if self.ranks else None
         if self.shards is not None:
@@ -80,6 +81,11 @@ class CausalLM:
         # Our own weights change only in an update, which marks the watched ones as written.
         self.watched: Sequence[Tensor] = list(model.parameters())[: 1 if is_ours else None]
         self._writes = times_written(self.watched)
+
+    @property
+    def embedding(self) -> Any:
+        """The input embedding, with a dense `weight` even if it is quantised."""
+        return readable(self.model.get_input_embeddings(), self.dtype, self.device)
 
     def refresh(self, always: bool = False) -> None:
         """Renews the packed copies; by default only if torch has counted a write to a weight."""

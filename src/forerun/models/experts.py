@@ -5,6 +5,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
+from forerun.models.quantised import is_dense
+
 BY_ROWS = "forerun_by_rows"
 # `batched_mm` copies an expert for each row and choice, so it is for one request's drafts only.
 MAX_BATCHED_ROWS = 16
@@ -20,7 +22,8 @@ def choose_experts(model: PreTrainedModel) -> None:
         if hasattr(module, "has_gate")
         for weight in module.parameters(recurse=False)
     ]
-    if not stacks:
+    # Quantised experts run as their library chose.
+    if not stacks or not all(map(is_dense, stacks)):
         return
     # A grouped product takes no float64, and only rows of whole 16-byte words.
     if any(

@@ -17,6 +17,7 @@ from forerun.kernels.sparse import Selection
 from forerun.models.attention import CacheKey
 from forerun.models.compressed import attend_compressed, project
 from forerun.models.packing import is_unaltered
+from forerun.models.quantised import matrix_of
 from forerun.models.sparse import Indexer
 
 
@@ -117,8 +118,7 @@ def _is_plain(linear: Any) -> bool:
 @torch.no_grad()
 def _widen(attention: Any) -> None:
     widened = attention.widened
-    identity = torch.eye(len(widened), dtype=widened.dtype, device=widened.device)
-    widened.copy_(attention.kv_b_proj(identity))
+    widened.copy_(matrix_of(attention.kv_b_proj, len(widened), widened.dtype, widened.device).T)
 
 
 def refresh_widened(model: nn.Module) -> None:

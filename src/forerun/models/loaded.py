@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from itertools import chain
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from forerun.models.internals import forward_hooks, uncompiled
+from forerun.models.quantised import is_dense, is_quantised, stored_parts
 
 _VALUES = (str, int, float, type(None), bytes, torch.dtype, torch.device)
 _CONTAINERS = (dict, list, tuple, set, frozenset)
@@ -78,8 +80,8 @@ class Outline:
     def _parts(self, value: Any) -> list[Any] | None:
         if isinstance(value, Tensor):
             self.tensors[id(value)] = value
-            self.places.append((value.device, value.data_ptr(), value.stride()))
-            return [value.dtype, *value.shape]
+            self.places += [(t.device, t.data_ptr(), t.stride()) for t in stored_parts(value)]
+            return [value.dtype, *value.shape, *([vars(value)] if _has_state(value) else [])]
         if isinstance(value, _CONTAINERS):
             return [*value, *value.values()] if isinstance(value, dict) else [*value]
         if isinstance(value, MethodType):
@@ -100,10 +102,19 @@ class Outline:
         return parts
 
 
+def _has_state(tensor: Tensor) -> bool:
+    """Whether this is a weight that keeps its scales as attributes, as bitsandbytes' do."""
+    return (
+        type(tensor) is not nn.Parameter
+        and issubclass(type(tensor), nn.Parameter)
+        and not is_dense(tensor)
+    )
+
+
 def weights_digest(model: nn.Module) -> int:
     """A 128-bit hash of every byte of the weights and buffers of a model on the CPU."""
     digest = xxhash.xxh3_128()
-    for tensor in (*model.parameters(), *model.buffers()):
+    for tensor in chain(*map(stored_parts, (*model.parameters(), *model.buffers()))):
         if tensor.is_cpu:
             content = tensor.detach().contiguous().view(-1).view(torch.uint8)
             # Not `numpy()`, which would leave the caller's storage unable to be resized.
@@ -116,14 +127,27 @@ def copy_of(
 ) -> PreTrainedModel:
     """Modules of our own over the model's hooks, and over its tensors unless they are converted."""
     outline, casts = Outline(model), dtype not in (None, model.dtype)
+    moves = device is not None and torch.empty(0, device=device).device != model.device
+    if (casts or moves) and is_quantised(model):
+        raise ValueError(
+            f"a quantised model can't be converted: it is in {model.dtype} on {model.device}, so "
+            f"load it in {dtype or model.dtype} on {device or model.device}"
+        )
     shared: dict[int, Any] = dict(outline.shared)
     for key, tensor in outline.tensors.items():
         is_weight = isinstance(tensor, nn.Parameter)
         # Buffers keep their precision: rotary frequencies must stay in float32.
         wanted = dtype if casts and is_weight and tensor.is_floating_point() else None
         moved = tensor.detach().to(device=device, dtype=wanted, copy=casts)
-        shared[key] = nn.Parameter(moved, requires_grad=False) if is_weight else moved
+        if _has_state(tensor):
+            shared[key] = moved.as_subclass(type(tensor))
+        else:
+            shared[key] = nn.Parameter(moved, requires_grad=False) if is_weight else moved
     own = copy.deepcopy(model, shared)
+    # A first pass changes this state, so the two models can't share it.
+    for key, tensor in outline.tensors.items():
+        if _has_state(tensor):
+            vars(shared[key]).update(copy.deepcopy(vars(tensor), shared))
     for module, original in zip(list(own.modules()), model.modules(), strict=True):
         for name, child in list(module.named_children()):
             setattr(module, name, uncompiled(child))

@@ -17,8 +17,7 @@ class TransformersParts(TargetParts):
     """The target's own modules, with heads that are packed and follow `update_weights`."""
 
     def __init__(self, target: CausalLM) -> None:
-        embedding = target.model.get_input_embeddings()
-        super().__init__(target.config, embedding, target.head, partial(make_layer, target))
+        super().__init__(target.config, target.embedding, target.head, partial(make_layer, target))
         self._target = target
 
     @property

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from forerun.kernels.attention import AttentionKind
 from forerun.models.attention import CacheKey, cell_shape
 from forerun.models.latent import is_sparse
+from forerun.models.quantised import is_quantised, method_of, options_of, vocab_size_of
 from forerun.models.recurrent import HYBRIDS, RECURRENT_LAYER
 from forerun.models.sparse import Compressor
 
@@ -74,12 +75,7 @@ def check_class(model: Any) -> None:
     name, config = type(model).__name__, model.config.get_text_config()
     if model.get_output_embeddings() is None:
         raise ValueError(f"{name} has no language-model head")
-    if quantisation := getattr(model.config, "quantization_config", None):
-        options = quantisation if isinstance(quantisation, dict) else quantisation.to_dict()
-        raise ValueError(
-            f"{name} was loaded quantised with {options.get('quant_method')}, which isn't "
-            "supported. Block-scaled FP8 is read when the model is given by its folder or hub id"
-        )
+    method_of(options_of(model.config), name)
     check_config(model.config, name)
     if not model.is_backend_compatible() and config.model_type not in HYBRIDS:
         raise ValueError(f"{name} can't run on another attention back end, as Forerun needs")
@@ -177,7 +173,7 @@ def probe_layers(model: Any, run: Run) -> Probe:
         raise ValueError(f"{name} must be on one device, not on {', '.join(sorted(devices))}")
     rows = torch.arange(3, device=model.device)
     # The padding token's embedding is often all zeros, which would show nothing.
-    tokens = torch.full_like(rows, model.get_output_embeddings().weight.shape[0] // 2)
+    tokens = torch.full_like(rows, vocab_size_of(model) // 2)
 
     def poison(module: nn.Module, arguments: Any, embedded: Tensor) -> Tensor:
         return embedded.index_fill(-2, rows[::2], torch.nan)
@@ -194,8 +190,9 @@ def probe_layers(model: Any, run: Run) -> Probe:
         raise ValueError(f"{name} doesn't give one state per row, and logits for chosen rows alone")
     _check_layers(probe, config, name)
     if poisoned.logits[0, 1].isnan().any() and not logits.isnan().any():
+        scale = "an activation scale that rows share, " if is_quantised(model) else ""
         raise ValueError(
-            f"{name} passes information between tokens outside its attention, through a "
+            f"{name} passes information between tokens outside its attention, through {scale}a "
             "convolution or a recurrence that isn't supported"
         )
     if probe.first_inputs is not None and among_nans.first_inputs is not None:

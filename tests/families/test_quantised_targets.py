@@ -1,0 +1,290 @@
+"""Quantised targets run on their libraries' modules, and decode as transformers does with them."""
+
+import functools
+import re
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from compressed_tensors.compressors import pack_to_int32
+from torchao.quantization import (
+    Int8DynamicActivationInt8WeightConfig,
+    Int8WeightOnlyConfig,
+    PerTensor,
+    quantize_,
+)
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer, BitsAndBytesConfig
+from transformers.integrations import finegrained_fp8
+from transformers.quantizers import quantizer_mxfp4
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+from benchmarks.demo_model import FIXED, MODEL, MTP
+from benchmarks.quantised import FORMATS, NF4, load, save_compressed, save_with, weight_bytes
+from forerun import (
+    LLM,
+    DraftTargetDecodingConfig,
+    MTPDecodingConfig,
+    SamplingParams,
+    hf_generate,
+)
+from forerun.checkpoints import quantisation
+from forerun.checkpoints.target import Target
+from forerun.models.parts import TransformersParts
+from tests.families import published
+from tests.families.published import Published, new_model, write
+from tests.families.test_quantisation import FP8, ROWS, quantise
+from tests.models import (
+    CONFIGS,
+    acceptance_levels,
+    random_prompts,
+    tiny_llm,
+    tiny_model,
+    token_ids,
+    transformers_greedy,
+)
+
+PROMPTS = random_prompts([3, 11])
+GREEDY = SamplingParams(temperature=0, max_tokens=12)
+# bitsandbytes' kernel for CPUs takes only rows of whole blocks.
+WIDE = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "vocab_size": 64}
+SAVERS = {
+    "torchao": FORMATS["torchao int8"],
+    "nf4": partial(save_with, BitsAndBytesConfig(**NF4)),
+    "nf4_head": partial(save_with, BitsAndBytesConfig(**NF4, llm_int8_skip_modules=[])),
+    "llm_int8": partial(save_with, BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)),
+    "w8a8": partial(save_compressed, "W8A8"),
+    "fp8_dynamic": FORMATS["compressed-tensors FP8"],
+}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    dense = tmp_path_factory.mktemp("dense")
+    tiny_model(dtype=torch.float32, **WIDE).save_pretrained(dense)
+
+    @functools.cache
+    def folder(name):
+        SAVERS[name](dense, path := tmp_path_factory.mktemp(name))
+        return path
+
+    return folder
+
+
+def greedy(model):
+    return [transformers_greedy(model, prompt, 12) for prompt in PROMPTS]
+
+
+def kinds(model):
+    return {name: (type(each), each.dtype) for name, each in model.named_parameters()}
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_a_model_decodes_as_in_transformers_by_name_or_loaded(name, saved):
+    theirs = load(saved(name))
+    loaded = LLM(theirs, CONFIGS["ngram"])
+    named = LLM(saved(name), CONFIGS["ngram"], device="cpu")
+    outputs = [token_ids(llm.generate(PROMPTS, GREEDY)) for llm in (loaded, named)]
+    # Only now does the caller's model have its first pass, in which libraries rearrange weights.
+    assert outputs == [greedy(theirs)] * 2
+    assert token_ids(loaded.generate(PROMPTS, GREEDY)) == outputs[0]
+    assert kinds(named.target.model) == kinds(theirs) == kinds(loaded.target.model)
+    given_up = LLM(Target(theirs, share_weights=False))
+    assert token_ids(given_up.generate(PROMPTS, GREEDY)) == outputs[0]
+
+
+@pytest.mark.parametrize("name", ["torchao", "nf4", "w8a8"])
+def test_hf_generate_keeps_its_engine(name, saved, monkeypatch):
+    model, ids = load(saved(name)), torch.tensor(PROMPTS[:1])
+    loop = hf_generate(CONFIGS["ngram"])
+    run = partial(model.generate, ids, max_new_tokens=12, do_sample=False, custom_generate=loop)
+    first = run()
+    monkeypatch.setattr("forerun.integrations.hf._new_engine", None)
+    assert torch.equal(run(), first)
+    assert first[0, 3:].tolist() == greedy(model)[0]
+
+
+@pytest.fixture(scope="module")
+def all_int8():
+    """Quantised in place, the head and the embedding too, with nothing in its config."""
+    model = tiny_model(dtype=torch.float32)
+    quantize_(
+        model,
+        Int8WeightOnlyConfig(),
+        lambda module, _: hasattr(module, "weight") and module.weight.ndim == 2,
+    )
+    return model
+
+
+@pytest.mark.parametrize("worker", ["eagle", "vanilla", "tree", "dspark", "dspark_tree"])
+def test_every_head_drafts(worker, all_int8):
+    results = tiny_llm(worker, all_int8).generate(PROMPTS, GREEDY)
+    assert token_ids(results) == greedy(all_int8)
+    assert sum(result.stats.accepted for result in results)
+
+
+def test_a_quantised_model_drafts_too(saved):
+    config = DraftTargetDecodingConfig(
+        speculative_model=str(saved("nf4")), max_draft_len=3, **FIXED
+    )
+    llm = LLM(saved("torchao"), config, device="cpu")
+    prompts = random_prompts([3, 4, 5, 6, 7, 8])
+    results = llm.generate(prompts, GREEDY)
+    assert token_ids(results) == token_ids(LLM(llm.target).generate(prompts, GREEDY))
+    assert set(acceptance_levels(results)) == {"zero", "partial", "full"}
+
+
+def test_a_drafter_borrows_rows_of_a_quantised_head(saved):
+    target, chosen = Target(saved("nf4_head"), device="cpu"), torch.tensor([1, 5, 40])
+    assert target.model.lm_head.weight.dtype == torch.uint8
+    hidden = torch.randn(4, 64, generator=torch.Generator().manual_seed(0))
+    head = TransformersParts(target).vocabulary(chosen).head
+    torch.testing.assert_close(head(hidden), target.head(hidden)[:, chosen], atol=0.1, rtol=0)
+
+
+def test_what_would_corrupt_quantised_weights_is_refused(saved):
+    model, name = load(saved("llm_int8")), "model.layers.0.mlp.up_proj.weight"
+    with pytest.raises(ValueError, match=r"load it in torch\.float16 on cpu"):
+        Target(model, "float16")
+    with pytest.raises(ValueError, match=f"{name} is quantised"):
+        LLM(model).update_weights({name: torch.zeros(64, 64)})
+
+
+def test_a_scale_that_rows_share_is_refused():
+    model = tiny_model(dtype=torch.float32)
+    quantize_(model, Int8DynamicActivationInt8WeightConfig(granularity=PerTensor()))
+    with pytest.raises(ValueError, match="an activation scale that rows share"):
+        Target(model)
+
+
+def _product(rows, weight, scales, block_size, *_, **__):
+    each = scales.repeat_interleave(block_size[0], 0).repeat_interleave(block_size[1], 1)
+    return rows @ (weight.float() * each[: len(weight), : weight.shape[1]]).T
+
+
+def _batched(rows, weights, scales, block_size, expert_ids):
+    pairs = zip(rows, expert_ids, strict=True)
+    return torch.stack([_product(row, weights[i], scales[i], block_size) for row, i in pairs])
+
+
+def _grouped(rows, weights, scales, offsets, tokens_per_expert, block_size):
+    return _batched(
+        rows, weights, scales, block_size, torch.repeat_interleave(tokens_per_expert.long())
+    )
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_text"])
+def test_fp8_stays_fp8_where_the_device_runs_it(family, tmp_path, monkeypatch):
+    """transformers' FP8 modules run, with stand-ins for the kernels that need a GPU."""
+    tiny = Published(
+        family, **{"moe_intermediate_size": 2 * ROWS} if family == "deepseek_v3" else {}
+    )
+    tensors = tiny.target_tensors | tiny.mtp_tensors
+    stored, values = quantise({name: t for name, t in tensors.items() if "visual" not in name})
+    options = FP8 | {"modules_to_not_convert": ["lm_head", "model.visual"]}
+    config = tiny.config | {"quantization_config": options}
+    fp8 = write(tmp_path / "fp8", config, {"model.safetensors": tensors | stored})
+    wide = write(tmp_path / "wide", tiny.config, {"model.safetensors": tensors | values})
+    kernels = SimpleNamespace(matmul=_product, batched_matmul=_batched, grouped_matmul=_grouped)
+    monkeypatch.setattr(finegrained_fp8, "load_finegrained_fp8_kernel", lambda: kernels)
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    monkeypatch.setattr(quantisation, "has_fp8", lambda device: True)
+
+    def narrow(target):
+        return {name for name, (_, dtype) in kinds(target.model).items() if dtype.itemsize == 1}
+
+    monkeypatch.setattr(quantisation, "lazy_load_kernel", lambda name: kernels)
+    ours, theirs = (LLM(folder, CONFIGS["tree"], device="cpu") for folder in (fp8, wide))
+    assert narrow(ours.target) == {
+        name
+        for name, weight in ours.target.model.named_parameters()
+        if re.search(r"proj\w*(\.weight)?$", name) and not re.search("visual|scale", name)
+    }
+    results, expected = (llm.generate(PROMPTS, GREEDY) for llm in (ours, theirs))
+    assert token_ids(results) == token_ids(expected)
+    assert results[1].stats.accepted == expected[1].stats.accepted > 0
+
+    monkeypatch.setattr(quantisation, "lazy_load_kernel", lambda name: None)
+    with pytest.warns(UserWarning, match="widened from FP8"):
+        assert not narrow(Target(fp8, device="cpu"))
+
+
+def test_kimi_loads_by_name_with_int4_experts(tmp_path):
+    """The `quantization_config` is that of moonshotai/Kimi-K2.5."""
+    weights = {
+        "num_bits": 4,
+        "type": "int",
+        "symmetric": True,
+        "strategy": "group",
+        "group_size": 32,
+    }
+    options = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+        "ignore": [
+            "lm_head",
+            "re:.*self_attn.*",
+            "re:.*shared_experts.*",
+            r"re:.*mlp\.(gate|up|gate_up|down)_proj.*",
+        ],
+    }
+    text = new_model("deepseek_v3", moe_intermediate_size=32)
+    for name, stack in text.named_parameters():
+        if ".experts." in name:
+            stack.data = (stack.data * 16).round().clamp(-8, 7) / 16
+    vision = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    keys = text.config.to_dict() | {"model_type": "kimi_k2"}
+    model = AutoModelForImageTextToText.from_config(
+        AutoConfig.for_model(
+            "kimi_k25", text_config=keys, vision_config=vision, tie_word_embeddings=False
+        )
+    )
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    config, tensors = published.saved(model)
+    for name in [name for name in tensors if ".experts." in name]:
+        weight = tensors.pop(name)
+        tensors[name + "_packed"] = pack_to_int32((weight * 16).to(torch.int8), 4)
+        tensors[name + "_scale"] = torch.full((len(weight), 1), 1 / 16)
+        tensors[name + "_shape"] = torch.tensor(weight.shape)
+    config["text_config"]["quantization_config"] = options
+    llm = LLM(
+        write(tmp_path, config, {"model.safetensors": tensors}), CONFIGS["ngram"], device="cpu"
+    )
+    assert token_ids(llm.generate(PROMPTS, GREEDY)) == greedy(text)
+
+
+def test_mxfp4_loads_where_transformers_widens_it(tmp_path, monkeypatch):
+    """Its own modules need kernels from the hub, which no test fetches."""
+    monkeypatch.setattr(quantizer_mxfp4, "is_kernels_available", lambda: False)
+    sizes = {"intermediate_size": 32, "num_local_experts": 4, "num_experts_per_tok": 2}
+    config, tensors = published.saved(new_model("gpt_oss", sliding_window=4, **sizes))
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, _, outputs = tensors.pop(name).shape
+        tensors[name + "_blocks"] = torch.randint(256, (experts, outputs, 1, 16), dtype=torch.uint8)
+        tensors[name + "_scales"] = torch.full((experts, outputs, 1), 122, dtype=torch.uint8)
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    folder = write(tmp_path, config, {"model.safetensors": tensors})
+    llm = LLM(folder, CONFIGS["ngram"], device="cpu")
+    assert token_ids(llm.generate(PROMPTS, GREEDY)) == greedy(load(folder))
+
+
+@pytest.mark.demo_model
+def test_the_demo_model_stays_small_and_speculates():
+    model = load(MODEL, quantization_config=BitsAndBytesConfig(**NF4))
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    llm = LLM(model, MTPDecodingConfig(max_draft_len=3, **MTP, **FIXED), max_seq_len=64)
+    (result,) = llm.generate([prompt], GREEDY)
+    assert result.token_ids == transformers_greedy(model, prompt, 12)
+    assert "Paris" in tokenizer.decode(result.token_ids)
+    assert result.stats.accepted
+    assert weight_bytes(llm.target.model) < 120e6  # 269 MB in bfloat16
