@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 PUBLISHERS := .venv/publishers
 VLLM ?= $(HOME)/.cache/forerun/vllm-0.36.0
 
-.PHONY: demo test test-publishers test-hosts architectures lint gpu-check gpu-check-full gpu-prepare
+.PHONY: demo test test-publishers test-torchao test-hosts architectures lint gpu-check gpu-check-full gpu-prepare
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,11 @@ test: $(INSTALLED)
 # Drafters that their publishers' own code builds, saves and runs.
 test-publishers: $(PUBLISHERS)/installed
 	$(BIN)/pytest tests/publishers
+
+# Kept apart, as transformers imports torchao in every process that can find it, which takes seconds.
+test-torchao: $(INSTALLED)
+	$(BIN)/pip install --no-deps --upgrade --target .venv/torchao torchao==0.18.0
+	PYTHONPATH=.venv/torchao $(BIN)/pytest tests/families/test_quantised_targets.py -k torchao
 
 # The plug-in inside the real vLLM, which is built once, in an environment of its own.
 test-hosts: $(INSTALLED)

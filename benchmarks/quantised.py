@@ -13,7 +13,6 @@ import torch
 from compressed_tensors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.utils import calculate_qparams
-from torchao.quantization import Int8WeightOnlyConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TorchAoConfig
 
 from benchmarks.demo_model import FIXED, MODEL, MTP
@@ -29,6 +28,12 @@ load = partial(AutoModelForCausalLM.from_pretrained, device_map="cpu")
 
 def save_with(options: Any, source: Any, folder: Path) -> None:
     load(source, quantization_config=options).save_pretrained(folder)
+
+
+def save_torchao(source: Any, folder: Path) -> None:
+    from torchao.quantization import Int8WeightOnlyConfig  # `make test-torchao` installs it
+
+    save_with(TorchAoConfig(Int8WeightOnlyConfig()), source, folder)
 
 
 @torch.no_grad()
@@ -51,7 +56,7 @@ def save_compressed(scheme: str, source: Any, folder: Path) -> None:
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": "bfloat16"}
 FORMATS: dict[str, Callable[[Any, Path], None]] = {
     "bfloat16": partial(save_with, None),
-    "torchao int8": partial(save_with, TorchAoConfig(Int8WeightOnlyConfig())),
+    "torchao int8": save_torchao,
     "bitsandbytes NF4": partial(save_with, BitsAndBytesConfig(**NF4)),
     "compressed-tensors FP8": partial(save_compressed, "FP8_DYNAMIC"),
 }

@@ -8,12 +8,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from compressed_tensors.compressors import pack_to_int32
-from torchao.quantization import (
-    Int8DynamicActivationInt8WeightConfig,
-    Int8WeightOnlyConfig,
-    PerTensor,
-    quantize_,
-)
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer, BitsAndBytesConfig
 from transformers.integrations import finegrained_fp8
 from transformers.quantizers import quantizer_mxfp4
@@ -31,9 +25,9 @@ from forerun import (
 from forerun.checkpoints import quantisation
 from forerun.checkpoints.target import Target
 from forerun.models.parts import TransformersParts
-from tests.families import published
+from tests.families import published, test_quantisation
 from tests.families.published import Published, new_model, write
-from tests.families.test_quantisation import FP8, ROWS, quantise
+from tests.families.test_quantisation import COLUMNS, FP8, quantise
 from tests.models import (
     CONFIGS,
     acceptance_levels,
@@ -48,11 +42,12 @@ PROMPTS = random_prompts([3, 11])
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
 # bitsandbytes' kernel for CPUs takes only rows of whole blocks.
 WIDE = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "vocab_size": 64}
+INT8 = {"load_in_8bit": True, "llm_int8_threshold": 0.0}
 SAVERS = {
     "torchao": FORMATS["torchao int8"],
     "nf4": partial(save_with, BitsAndBytesConfig(**NF4)),
     "nf4_head": partial(save_with, BitsAndBytesConfig(**NF4, llm_int8_skip_modules=[])),
-    "llm_int8": partial(save_with, BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)),
+    "llm_int8": partial(save_with, BitsAndBytesConfig(**INT8)),
     "w8a8": partial(save_compressed, "W8A8"),
     "fp8_dynamic": FORMATS["compressed-tensors FP8"],
 }
@@ -65,10 +60,16 @@ def saved(tmp_path_factory):
 
     @functools.cache
     def folder(name):
+        if name == "torchao":
+            torchao()
         SAVERS[name](dense, path := tmp_path_factory.mktemp(name))
         return path
 
     return folder
+
+
+def torchao():
+    return pytest.importorskip("torchao.quantization", reason="`make test-torchao` runs this")
 
 
 def greedy(model):
@@ -104,16 +105,16 @@ def test_hf_generate_keeps_its_engine(name, saved, monkeypatch):
     assert first[0, 3:].tolist() == greedy(model)[0]
 
 
-@pytest.fixture(scope="module")
-def all_int8():
-    """Quantised in place, the head and the embedding too, with nothing in its config."""
+@pytest.fixture(scope="module", params=["bitsandbytes", "torchao"])
+def all_int8(request, tmp_path_factory):
+    """The head is quantised too. So is the embedding in torchao's, whose config says nothing."""
     model = tiny_model(dtype=torch.float32)
-    quantize_(
-        model,
-        Int8WeightOnlyConfig(),
-        lambda module, _: hasattr(module, "weight") and module.weight.ndim == 2,
-    )
-    return model
+    if request.param == "torchao":
+        options, types = torchao().Int8WeightOnlyConfig(), torch.nn.Linear | torch.nn.Embedding
+        torchao().quantize_(model, options, lambda module, _: isinstance(module, types))
+        return model
+    model.save_pretrained(folder := tmp_path_factory.mktemp("narrow"))
+    return load(folder, quantization_config=BitsAndBytesConfig(**INT8, llm_int8_skip_modules=[]))
 
 
 @pytest.mark.parametrize("worker", ["eagle", "vanilla", "tree", "dspark", "dspark_tree"])
@@ -127,7 +128,7 @@ def test_a_quantised_model_drafts_too(saved):
     config = DraftTargetDecodingConfig(
         speculative_model=str(saved("nf4")), max_draft_len=3, **FIXED
     )
-    llm = LLM(saved("torchao"), config, device="cpu")
+    llm = LLM(saved("llm_int8"), config, device="cpu")
     prompts = random_prompts([3, 4, 5, 6, 7, 8])
     results = llm.generate(prompts, GREEDY)
     assert token_ids(results) == token_ids(LLM(llm.target).generate(prompts, GREEDY))
@@ -150,9 +151,10 @@ def test_what_would_corrupt_quantised_weights_is_refused(saved):
         LLM(model).update_weights({name: torch.zeros(64, 64)})
 
 
-def test_a_scale_that_rows_share_is_refused():
+def test_a_torchao_scale_that_rows_share_is_refused():
     model = tiny_model(dtype=torch.float32)
-    quantize_(model, Int8DynamicActivationInt8WeightConfig(granularity=PerTensor()))
+    ao = torchao()
+    ao.quantize_(model, ao.Int8DynamicActivationInt8WeightConfig(granularity=ao.PerTensor()))
     with pytest.raises(ValueError, match="an activation scale that rows share"):
         Target(model)
 
@@ -176,12 +178,15 @@ def _grouped(rows, weights, scales, offsets, tokens_per_expert, block_size):
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_text"])
 def test_fp8_stays_fp8_where_the_device_runs_it(family, tmp_path, monkeypatch):
     """transformers' FP8 modules run, with stand-ins for the kernels that need a GPU."""
-    tiny = Published(
-        family, **{"moe_intermediate_size": 2 * ROWS} if family == "deepseek_v3" else {}
-    )
+    tiny = Published(family)
+    # transformers joins an expert's two matrices, so the first must end on a whole block.
+    monkeypatch.setattr(test_quantisation, "ROWS", 8)
     tensors = tiny.target_tensors | tiny.mtp_tensors
     stored, values = quantise({name: t for name, t in tensors.items() if "visual" not in name})
-    options = FP8 | {"modules_to_not_convert": ["lm_head", "model.visual"]}
+    options = FP8 | {
+        "weight_block_size": [8, COLUMNS],
+        "modules_to_not_convert": ["lm_head", "model.visual"],
+    }
     config = tiny.config | {"quantization_config": options}
     fp8 = write(tmp_path / "fp8", config, {"model.safetensors": tensors | stored})
     wide = write(tmp_path / "wide", tiny.config, {"model.safetensors": tensors | values})
@@ -207,6 +212,36 @@ def test_fp8_stays_fp8_where_the_device_runs_it(family, tmp_path, monkeypatch):
     monkeypatch.setattr(quantisation, "lazy_load_kernel", lambda name: None)
     with pytest.warns(UserWarning, match="widened from FP8"):
         assert not narrow(Target(fp8, device="cpu"))
+
+
+def test_mtp_layers_in_compressed_tensors_draft(tmp_path):
+    tiny = Published("deepseek_v3")
+    stored, values = (tiny.target_tensors | tiny.mtp_tensors for _ in range(2))
+    for name, weight in list(stored.items()):
+        if re.search(r"proj\w*\.weight$", name) and "eh_proj" not in name:
+            scales = stored[name + "_scale"] = weight.abs().amax(1, keepdim=True) / 448
+            stored[name] = (weight / scales).to(torch.float8_e4m3fn)
+            values[name] = stored[name].float() * scales
+    weights = {"num_bits": 8, "type": "float", "strategy": "channel"}
+    options = {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+        "ignore": ["lm_head"],
+    }
+
+    def run(name, options, tensors):
+        config = tiny.config | {"quantization_config": options}
+        folder = write(tmp_path / name, config, {"model.safetensors": tensors})
+        results = LLM(folder, CONFIGS["eagle"], device="cpu").generate(PROMPTS, GREEDY)
+        return token_ids(results), [result.stats.accepted_by_position for result in results]
+
+    tokens, accepted = run("narrow", options, stored)
+    assert (tokens, accepted) == run("wide", None, values)
+    assert any(map(sum, accepted))
+    with pytest.raises(ValueError, match="kv_cache_scheme"):
+        run("cache", options | {"kv_cache_scheme": weights}, stored)
 
 
 def test_kimi_loads_by_name_with_int4_experts(tmp_path):

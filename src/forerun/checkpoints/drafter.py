@@ -12,7 +12,7 @@ from forerun.checkpoints.distilled import warn_if_retrained
 from forerun.checkpoints.draft_model import load_small_model
 from forerun.checkpoints.families import MTPFamily, family_of
 from forerun.checkpoints.files import Checkpoint, read_json
-from forerun.checkpoints.quantisation import dequantise, fp8_block, stored_options
+from forerun.checkpoints.quantisation import stored_options, widen_drafter
 from forerun.checkpoints.side_files import drafter_config
 from forerun.checkpoints.target import Target
 from forerun.checkpoints.tensors import read_tensors, tensor_files
@@ -79,7 +79,7 @@ class CheckpointLoader:
         tensors = read_tensors(source, stored.names)
         options = stored_options(stored.config)
         if options or isinstance(stored, StoredMTP):
-            tensors = dequantise(tensors, fp8_block(options, source), target.dtype, source)
+            tensors = widen_drafter(tensors, options, target.dtype, source)
         with no_init_weights():
             drafter = stored.build(tensors)
         if isinstance(stored, StoredDistilled):

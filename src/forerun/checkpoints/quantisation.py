@@ -57,6 +57,34 @@ def options_for(device: torch.device, options: dict[str, Any], source: str) -> d
     return options | {"dequantize": True}
 
 
+def widen_drafter(
+    tensors: Mapping[str, Tensor], options: Mapping[str, Any], dtype: torch.dtype, source: str
+) -> dict[str, Tensor]:
+    """A drafter's layers are dense, however its checkpoint stores them."""
+    if method_of(options, source) == "compressed-tensors":
+        tensors = _decompress(tensors, options)
+    return dequantise(tensors, fp8_block(options, source), dtype, source)
+
+
+def _decompress(tensors: Mapping[str, Tensor], options: Mapping[str, Any]) -> dict[str, Tensor]:
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationScheme
+    from compressed_tensors.utils.match import match_name
+
+    schemes = [QuantizationScheme(**each) for each in options["config_groups"].values()]
+    widened = dict(tensors)
+    for module in [n.removesuffix(".weight_scale") for n in widened if n.endswith(".weight_scale")]:
+        # A target that names the module outranks one that names its class.
+        named = [each for each in schemes if any(match_name(module, t) for t in each.targets)]
+        for scheme in (named or [each for each in schemes if "Linear" in each.targets])[:1]:
+            names = [name for name in widened if name.rpartition(".")[0] == module]
+            parts = {name.rpartition(".")[2]: widened.pop(name) for name in names}
+            compressor = BaseCompressor.get_value_from_registry(scheme.format or options["format"])
+            parts = compressor.decompress(parts, scheme)
+            widened |= {f"{module}.{key}": parts[key] for key in ("weight", "bias") if key in parts}
+    return widened
+
+
 def dequantise(
     tensors: Mapping[str, Tensor], block: Block | None, dtype: torch.dtype, source: str
 ) -> dict[str, Tensor]:

@@ -148,7 +148,7 @@ def save_eagle3(
 ) -> None:
     """Writes the speculators layout, with its weights in bfloat16."""
     weights = {STORED_NAMES.get(name, name): each for name, each in drafter.state_dict().items()}
-    weights[EMBEDDING] = target.model.get_input_embeddings().weight
+    weights[EMBEDDING] = target.embedding.weight
     weights[HEAD] = target.head.weight[token_ids]
     tensors = {name: each.to("cpu", torch.bfloat16) for name, each in weights.items()}
     if len(token_ids) < target.vocab_size:

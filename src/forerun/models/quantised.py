@@ -25,6 +25,12 @@ def method_of(options: Any, name: str) -> str | None:
             f"{name} is quantised with {method}, which isn't supported: use the unquantised "
             f"checkpoint, or one for {', '.join(METHODS)}"
         )
+    # Once loaded, compressed-tensors' own options lie one level down.
+    inner = options.get("quantization_config")
+    if options.get("kv_cache_scheme") or getattr(inner, "kv_cache_scheme", None):
+        raise ValueError(
+            f"{name} quantises its KV cache (`kv_cache_scheme`), which isn't supported"
+        )
     return method
 
 
@@ -87,7 +93,10 @@ class Widening(nn.Module):
             return matrix_of(module, module.in_features, self._dtype, self._device).contiguous()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.module(inputs)
+        if isinstance(self.module, nn.Embedding):
+            return self.module(inputs)
+        # bitsandbytes takes no more than three dimensions.
+        return self.module(inputs.flatten(0, -2)).unflatten(0, inputs.shape[:-1])
 
 
 def readable(module: Any, dtype: torch.dtype, device: torch.device) -> Any:
