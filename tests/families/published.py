@@ -7,7 +7,9 @@ own. transformers writes its tensors, and runs it as the reference.
 import json
 import re
 import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +32,11 @@ DEEPSEEK_V32 |= {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "
 GLM_5 = INDEXED | {"index_topk": 5, "indexer_types": ["full", "shared"], "rms_norm_eps": 1e-5}
 GLM_5 |= {"index_share_for_mtp_iteration": True, "indexer_rope_interleave": True}
 GLM_5 |= {"rope_interleave": True, "rope_parameters": {"rope_theta": 8e6, "rope_type": "default"}}
+# Those of XiaomiMiMo/MiMo-V2-Flash's. No layer attends in chunks, whatever it says.
+MIMO_V2 = ROUTED | {"head_dim": 12, "v_head_dim": 8, "num_key_value_heads": 1}
+MIMO_V2 |= dict.fromkeys(["sliding_window", "sliding_window_size", "attention_chunk_size"], 4)
+MIMO_V2 |= {"hybrid_layer_pattern": [0, 1], "moe_layer_freq": [0, 1], "routed_scaling_factor": None}
+MIMO_V2 |= {"partial_rotary_factor": 0.334, "attention_value_scale": 0.707}
 DELTA_NET = {
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "linear_attention", "full_attention"],
@@ -96,9 +103,7 @@ LAYOUTS = {
         names=("{0}enorm", "{0}hnorm", "{0}eh_proj", "{1}final_layernorm"),
     ),
     "mimo_v2_flash": Layout(
-        ROUTED
-        | {"sliding_window": 4, "head_dim": 12, "v_head_dim": 8, "num_key_value_heads": 1}
-        | {"layer_types": ["full_attention", "sliding_attention"]},
+        MIMO_V2,
         {"layer_types": ["sliding_attention"], "mlp_layer_types": ["dense"]},
         prefix="model.mtp.layers.{}.",
         names=("{0}enorm", "{0}hnorm", "{0}eh_proj", "{0}final_layernorm"),
@@ -155,6 +160,11 @@ def write(folder, config, shards):
     return str(folder)
 
 
+def _share_selection(last, indexer, inputs, chosen):
+    """Later rows take the choice [1, L, top-k] of row `last`, less what its mask would hide."""
+    chosen[:, last + 1 :] = chosen[:, last].clamp(max=last)
+
+
 class Published:
     """A target with MTP modules that are right often, but not always.
 
@@ -209,8 +219,8 @@ class Published:
         files = {f"model-{i + 1:05}-of-00003.safetensors": dict(shards[i]) for i in range(3)}
         return write(folder, self.config, files)
 
-    def run_module(self, index, next_tokens, hidden):
-        """The states [L, width] that a module makes of a whole sequence."""
+    def run_module(self, index, next_tokens, hidden, drafts=0):
+        """The states [L, width] that a module makes of a whole sequence, which ends in `drafts`."""
         layers, enorm, hnorm, projection = self._modules[index % len(self._modules)]
         eps = getattr(layers.config, "rms_norm_eps", None) or layers.config.layer_norm_epsilon
         embedded = self.model.get_input_embeddings()(torch.tensor(next_tokens))
@@ -219,7 +229,11 @@ class Published:
             for part, weight in [(embedded, enorm), (hidden, hnorm)]
         ]
         joined = torch.cat(parts, dim=1) @ projection.T
-        return layers(inputs_embeds=joined[None], use_cache=False).last_hidden_state[0]
+        with ExitStack() as hooks:
+            if drafts and getattr(layers.config, "index_share_for_mtp_iteration", False):
+                share = partial(_share_selection, len(hidden) - drafts - 1)
+                hooks.enter_context(layers.layers[0].self_attn.indexer.register_forward_hook(share))
+            return layers(inputs_embeds=joined[None], use_cache=False).last_hidden_state[0]
 
     @torch.no_grad()
     def draft_logits(self, tokens, depth, vanilla):
@@ -234,7 +248,7 @@ class Published:
             if vanilla:
                 hidden = self.run_module(level, tokens[level + 1 :], hidden)
             else:
-                hidden = torch.cat([hidden, self.run_module(0, tokens[1:], hidden)[-1:]])
+                hidden = torch.cat([hidden, self.run_module(0, tokens[1:], hidden, level)[-1:]])
             logits.append(self.model.lm_head(hidden[-1]))
             tokens.append(int(logits[-1].argmax()))
         return torch.stack(logits)

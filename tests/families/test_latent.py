@@ -1,5 +1,6 @@
 """Latent MLA, beyond what each family's own tests show: the cache's size, and other projections."""
 
+from dataclasses import replace
 from types import MethodType
 
 import pytest
@@ -9,6 +10,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from forerun import LLM, SamplingParams
 from forerun.checkpoints.target import Target
+from forerun.testing.probes import capture_on_cpu
 from tests.families.published import new_model
 from tests.models import CONFIGS, mtp_drafter, random_prompts, token_ids, transformers_greedy
 
@@ -87,6 +89,32 @@ def test_a_cached_prefix_has_its_indexer_keys(published):
     (result,) = llm.generate(prompt, GREEDY)
     assert result.stats.cached_prompt_tokens == 32
     assert result.token_ids == transformers_greedy(tiny.model, prompt, 8)
+
+
+def test_each_request_reuses_its_own_selection_in_later_draft_passes(published):
+    """GLM-5.2's `index_share_for_mtp_iteration`. Only the drafts' logits would show a mix-up."""
+    tiny, folder = published("glm_moe_dsa")
+    llm, passes = LLM(folder, CONFIGS["eagle"], device="cpu"), []
+    vocabulary = llm.draft_model.vocabulary
+
+    def head(hidden):
+        passes.append(vocabulary.head(hidden))
+        return passes[-1]
+
+    llm.draft_model.vocabulary = replace(vocabulary, head=head)
+    results = [llm.submit(prompt, GREEDY) for prompt in PROMPTS]
+    llm.step()
+    for prompt, result, ours in zip(PROMPTS, results, torch.stack(passes, 1), strict=True):
+        expected = tiny.draft_logits(prompt + result.token_ids, 3, vanilla=False)
+        torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+
+
+def test_sparse_steps_run_as_graphs(published):
+    tiny, folder = published("glm_moe_dsa")
+    llm = LLM(folder, CONFIGS["tree"], device="cpu")
+    llm.core.runner.use_graphs(capture_on_cpu)
+    check_output(llm, tiny.model)
+    assert len(llm.core.runner.graphs)
 
 
 def test_kimi_runs_as_its_text_model():

@@ -18,6 +18,7 @@ T5 = {"d_model": 8, "d_ff": 8, "d_kv": 4, "num_layers": 1, "num_heads": 2, "voca
         ("doge", {}, "uses `attention_mask`"),
         ("llama4_text", LLAMA_4, "chunked_attention layers"),
         ("llama4_text", LLAMA_4 | UNCHUNKED, "scaled by the cache's length"),
+        ("llama", {"attention_chunk_size": 4}, "chunked_attention layers"),
         ("llama", {"index_topk": 8}, "a sparse attention indexer"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
         ("minimax", {"num_local_experts": 2}, "linear_attention layers"),

@@ -28,7 +28,7 @@ class AttentionBackend:
 class PagedAttention:
     """The engine's `AttentionMetadata` for one step."""
 
-    spec_dec_fields = ("layout",)
+    spec_dec_fields: tuple[str, ...] = ("layout",)
 
     def __init__(
         self, cache: PagedCache, states: Mapping[int, LayerStates], step: SpecMetadata

@@ -54,11 +54,16 @@ class SparseBackend(AttentionBackend):
 
 
 class SparsePagedAttention(PagedAttention):
+    """`first_selections` has a row per request, for each draft cache that selects only once."""
+
+    spec_dec_fields = (*PagedAttention.spec_dec_fields, "first_selections")
+
     def __init__(
         self, cache: PagedCache, rings: Mapping[int, list[Tensor]], step: SpecMetadata
     ) -> None:
         super().__init__(cache, {}, step)
         self._rings, self._recent = rings, _RecentRows(step.layout)
+        self.first_selections: dict[CacheKey, Selection] = {}
 
     def attend_selected(
         self,
@@ -71,11 +76,19 @@ class SparsePagedAttention(PagedAttention):
     ) -> tuple[Tensor, Selection | None]:
         pool = self.store(cache, cells[:, None], cells[:, None, :value_size])[0]
         plan, size = self._current_plan(), queries.shape[2]
-        if isinstance(choice, Indexer):
-            if plan.max_seqlen_k <= choice.budget:
+        if cache in self.first_selections:
+            choice = Selection(
+                *(part[self.layout.requests] for part in self.first_selections[cache])
+            )
+        elif isinstance(choice, Indexer):
+            is_kept = cache.is_draft and choice.selects_once
+            if plan.max_seqlen_k <= choice.budget and not is_kept:
                 latent = pool[..., :size], pool[..., :value_size]
                 return paged_attention(queries, latent, plan, kind), None
             choice = best_entries(*choice[:2], pool[:, 0, size:], plan, choice.budget)
+            if is_kept:
+                last_rows = self.layout.last_rows
+                self.first_selections[cache] = Selection(*(part[last_rows] for part in choice))
         sources = [(pool[:, 0, :size], choice)]
         return sparse_attention(queries, sources, value_size, kind.scale), choice
 

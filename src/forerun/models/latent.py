@@ -81,7 +81,8 @@ def _index(
         for first, whole in zip(rotated, (queries, keys), strict=True)
     )
     weights = project(indexer.weights_proj, hidden)
-    return Indexer(queries, weights, indexer.index_topk), keys[:, 0]
+    selects_once = getattr(indexer.config, "index_share_for_mtp_iteration", False)
+    return Indexer(queries, weights, indexer.index_topk, selects_once), keys[:, 0]
 
 
 def _rotate(

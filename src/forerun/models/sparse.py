@@ -11,11 +11,17 @@ from forerun.models.attention import CacheKey
 
 
 class Indexer(NamedTuple):
-    """`best_entries` describes these. Its keys are the last channels of each cell or entry."""
+    """`best_entries` describes these. Its keys are the last channels of each cell or entry.
+
+    Attributes:
+        selects_once: In a drafter, only a step's first pass selects. The rows of later passes see
+            what their request's last row saw in it, and so none of the drafts.
+    """
 
     queries: Tensor
     weights: Tensor
     budget: int
+    selects_once: bool = False
 
 
 class Compressor(NamedTuple):

@@ -21,7 +21,6 @@ FEED_FORWARD_LAYERS = ("mlp", "moe")
 
 # Options that act only on long sequences, or past the attention hook, so that no probe finds them.
 _UNSUPPORTED_OPTIONS = {
-    "attention_chunk_size": "chunked attention",
     "attn_temperature_tuning": "attention that is scaled by the cache's length",
     "index_topk": "a sparse attention indexer",
     "cross_attention_layers": "cross-attention",
@@ -226,5 +225,9 @@ def _check_layers(probe: Probe, config: Any, name: str) -> None:
 def _layer_types(config: Any) -> list[str]:
     if layer_types := getattr(config, "layer_types", None):
         return list(layer_types)
-    kind = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+    # As transformers' masks choose. MiMo-V2-Flash has a chunk size too, which no layer uses.
+    kind = (
+        "chunked_attention" if getattr(config, "attention_chunk_size", None) else "full_attention"
+    )
+    kind = "sliding_attention" if getattr(config, "sliding_window", None) else kind
     return [kind] * getattr(config, "num_hidden_layers", 0)
