@@ -78,7 +78,7 @@ def test_a_bad_scale_is_named(published, tmp_path):
     ("options", "name"),
     [
         ({"quant_method": "awq", "bits": 4}, "awq"),
-        ({"quant_algo": "NVFP4"}, "NVFP4"),
+        ({"quant_algo": "FP8", "kv_cache_scheme": "FP8"}, "ModelOpt's FP8"),
     ],
 )
 def test_other_quantisations_are_refused_by_name(options, name, published, tmp_path):

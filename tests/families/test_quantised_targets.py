@@ -8,9 +8,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 from compressed_tensors.compressors import pack_to_int32
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer, BitsAndBytesConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    Mxfp4Config,
+)
 from transformers.integrations import finegrained_fp8
-from transformers.quantizers import quantizer_mxfp4
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from benchmarks.demo_model import FIXED, MODEL, MTP
@@ -23,12 +28,14 @@ from forerun import (
     hf_generate,
 )
 from forerun.checkpoints import quantisation
+from forerun.checkpoints.drafter import default_config
 from forerun.checkpoints.target import Target
 from forerun.models.parts import TransformersParts
 from tests.families import published, test_quantisation
 from tests.families.published import Published, new_model, write
 from tests.families.test_quantisation import COLUMNS, FP8, quantise
 from tests.models import (
+    ALTERNATING,
     CONFIGS,
     acceptance_levels,
     random_prompts,
@@ -175,9 +182,25 @@ def _grouped(rows, weights, scales, offsets, tokens_per_expert, block_size):
     )
 
 
+def run_fp8(monkeypatch):
+    """Lets transformers' FP8 modules run, with stand-ins for the kernels that need a GPU."""
+    kernels = SimpleNamespace(matmul=_product, batched_matmul=_batched, grouped_matmul=_grouped)
+    monkeypatch.setattr(finegrained_fp8, "load_finegrained_fp8_kernel", lambda: kernels)
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    monkeypatch.setattr(quantisation, "has_fp8", lambda device: True)
+    monkeypatch.setattr(quantisation, "lazy_load_kernel", lambda name: kernels)
+
+
+def narrow(target):
+    return {name for name, (_, dtype) in kinds(target.model).items() if dtype.itemsize == 1}
+
+
+def unreachable(*_, **__):
+    raise ValueError("the hub is down")
+
+
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_text"])
 def test_fp8_stays_fp8_where_the_device_runs_it(family, tmp_path, monkeypatch):
-    """transformers' FP8 modules run, with stand-ins for the kernels that need a GPU."""
     tiny = Published(family)
     # transformers joins an expert's two matrices, so the first must end on a whole block.
     monkeypatch.setattr(test_quantisation, "ROWS", 8)
@@ -190,15 +213,7 @@ def test_fp8_stays_fp8_where_the_device_runs_it(family, tmp_path, monkeypatch):
     config = tiny.config | {"quantization_config": options}
     fp8 = write(tmp_path / "fp8", config, {"model.safetensors": tensors | stored})
     wide = write(tmp_path / "wide", tiny.config, {"model.safetensors": tensors | values})
-    kernels = SimpleNamespace(matmul=_product, batched_matmul=_batched, grouped_matmul=_grouped)
-    monkeypatch.setattr(finegrained_fp8, "load_finegrained_fp8_kernel", lambda: kernels)
-    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
-    monkeypatch.setattr(quantisation, "has_fp8", lambda device: True)
-
-    def narrow(target):
-        return {name for name, (_, dtype) in kinds(target.model).items() if dtype.itemsize == 1}
-
-    monkeypatch.setattr(quantisation, "lazy_load_kernel", lambda name: kernels)
+    run_fp8(monkeypatch)
     ours, theirs = (LLM(folder, CONFIGS["tree"], device="cpu") for folder in (fp8, wide))
     assert narrow(ours.target) == {
         name
@@ -209,9 +224,39 @@ def test_fp8_stays_fp8_where_the_device_runs_it(family, tmp_path, monkeypatch):
     assert token_ids(results) == token_ids(expected)
     assert results[1].stats.accepted == expected[1].stats.accepted > 0
 
-    monkeypatch.setattr(quantisation, "lazy_load_kernel", lambda name: None)
-    with pytest.warns(UserWarning, match="widened from FP8"):
-        assert not narrow(Target(fp8, device="cpu"))
+    for loader in (lambda name: None, unreachable):
+        monkeypatch.setattr(quantisation, "lazy_load_kernel", loader)
+        with pytest.warns(UserWarning, match="widened from FP8"):
+            assert not narrow(Target(fp8, device="cpu"))
+
+
+@pytest.mark.parametrize("has_kernels", [False, True])
+def test_mimos_fp8_blocks_may_run_from_a_heads_keys_into_its_values(
+    has_kernels, tmp_path, monkeypatch
+):
+    """As published, the full layers' do: a head has 1.5 blocks of keys, and one of values."""
+    monkeypatch.setitem(published.MIMO_V2, "num_key_value_heads", 2)
+    tiny, attention = Published("mimo_v2_flash"), "model.layers.0.self_attn"
+    monkeypatch.setattr(test_quantisation, "ROWS", 8)
+    tensors = tiny.target_tensors | tiny.mtp_tensors
+    stored, values = quantise(tensors)
+    key, value = (f"{attention}.{part}_proj.weight" for part in "kv")
+    heads = zip(tensors[key].chunk(2), tensors[value].chunk(2), strict=True)
+    narrow_heads, wide_heads = quantise({f"proj{i}": torch.cat(h) for i, h in enumerate(heads)})
+    for name, rows, blocks in [(key, slice(12), slice(2)), (value, slice(12, 20), slice(2, 3))]:
+        stored[name] = torch.cat([narrow_heads[f"proj{i}"][rows] for i in (0, 1)])
+        values[name] = torch.cat([wide_heads[f"proj{i}"][rows] for i in (0, 1)])
+        scales = [narrow_heads[f"proj{i}_scale_inv"][blocks] for i in (0, 1)]
+        stored[name + "_scale_inv"] = torch.cat(scales)
+    config = tiny.config | {"quantization_config": FP8 | {"weight_block_size": [8, COLUMNS]}}
+    fp8 = write(tmp_path / "fp8", config, {"model.safetensors": stored})
+    wide = write(tmp_path / "wide", tiny.config, {"model.safetensors": values})
+    if has_kernels:
+        run_fp8(monkeypatch)
+    llm = LLM(fp8, CONFIGS["eagle"], device="cpu")
+    assert ("model.layers.1.self_attn.k_proj.weight" in narrow(llm.target)) == has_kernels
+    assert torch.equal(llm.target.model.get_parameter(value), values[value])
+    assert token_ids(llm.generate(PROMPTS, GREEDY)) == greedy(load(wide))
 
 
 def test_mtp_layers_in_compressed_tensors_draft(tmp_path):
@@ -290,25 +335,30 @@ def test_kimi_loads_by_name_with_int4_experts(tmp_path):
         tensors[name + "_scale"] = torch.full((len(weight), 1), 1 / 16)
         tensors[name + "_shape"] = torch.tensor(weight.shape)
     config["text_config"]["quantization_config"] = options
-    llm = LLM(
-        write(tmp_path, config, {"model.safetensors": tensors}), CONFIGS["ngram"], device="cpu"
-    )
+    config["text_config"] |= {"model_type": "kimi_k2", "num_nextn_predict_layers": 0}
+    target = Target(write(tmp_path, config, {"model.safetensors": tensors}), device="cpu")
+    llm = LLM(target, default_config(target))
     assert token_ids(llm.generate(PROMPTS, GREEDY)) == greedy(text)
 
 
-def test_mxfp4_loads_where_transformers_widens_it(tmp_path, monkeypatch):
-    """Its own modules need kernels from the hub, which no test fetches."""
-    monkeypatch.setattr(quantizer_mxfp4, "is_kernels_available", lambda: False)
-    sizes = {"intermediate_size": 32, "num_local_experts": 4, "num_experts_per_tok": 2}
-    config, tensors = published.saved(new_model("gpt_oss", sliding_window=4, **sizes))
+def test_gpt_oss_is_widened_if_its_kernels_cannot_be_had(tmp_path, monkeypatch):
+    """The keys are those of openai/gpt-oss-20b. No test fetches MXFP4's kernels from the hub."""
+    monkeypatch.setattr(quantisation, "get_kernel", unreachable)
+    keys = {"intermediate_size": 32, "num_local_experts": 4, "num_experts_per_tok": 2}
+    keys |= {"attention_bias": True, "layer_types": ALTERNATING, "sliding_window": 4}
+    keys |= {"rope_scaling": published.YARN | {"rope_type": "yarn", "truncate": False}}
+    config, tensors = published.saved(new_model("gpt_oss", rope_theta=150000, **keys))
     for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
         experts, _, outputs = tensors.pop(name).shape
         tensors[name + "_blocks"] = torch.randint(256, (experts, outputs, 1, 16), dtype=torch.uint8)
         tensors[name + "_scales"] = torch.full((experts, outputs, 1), 122, dtype=torch.uint8)
-    config["quantization_config"] = {"quant_method": "mxfp4"}
+    dense = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"]
+    config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": dense}
     folder = write(tmp_path, config, {"model.safetensors": tensors})
-    llm = LLM(folder, CONFIGS["ngram"], device="cpu")
-    assert token_ids(llm.generate(PROMPTS, GREEDY)) == greedy(load(folder))
+    with pytest.warns(UserWarning, match="widened from MXFP4.*the hub is down"):
+        llm = LLM(folder, CONFIGS["ngram"], device="cpu")
+    theirs = load(folder, quantization_config=Mxfp4Config(dequantize=True))
+    assert token_ids(llm.generate(PROMPTS, GREEDY)) == greedy(theirs)
 
 
 @pytest.mark.demo_model

@@ -116,7 +116,7 @@ _QWEN = MTPFamily(
 )
 
 FAMILIES = (
-    MTPFamily(("deepseek_v3",)),
+    MTPFamily(("deepseek_v3", "kimi_k2")),  # transformers reads the second as the first
     MTPFamily(("deepseek_v32", "glm_moe_dsa"), layer_options=_indexed_attention),
     # `StoredStreams` knows the tensors outside its layers.
     MTPFamily(

@@ -1,10 +1,8 @@
 """Loading a target's own tensors, and its tokenizer, through transformers."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -16,7 +14,15 @@ from transformers import (
 
 from forerun.checkpoints.families import family_of
 from forerun.checkpoints.files import Checkpoint, Location, read_json
-from forerun.checkpoints.quantisation import dequantise, fp8_block, options_for, stored_options
+from forerun.checkpoints.quantisation import (
+    SCALE_SUFFIX,
+    dequantise,
+    exempting,
+    fp8_block,
+    options_for,
+    stored_options,
+    widen_joined_heads,
+)
 from forerun.checkpoints.tensors import INDEX, WEIGHTS, StoredTensors, model_files
 from forerun.models.support import check_config
 
@@ -35,30 +41,40 @@ def load_pretrained(
         device: Where it will run. Only a model that stays quantised is loaded there.
     """
     quantisation = options_for(device, stored_options(read_json(source)), source)
+    block = fp8_block(quantisation, source)
     # transformers can't widen a matrix that ends in a part block, as DeepSeek's do.
-    block = fp8_block(quantisation, source) if quantisation.get("dequantize") else None
+    widens = block is not None and quantisation.get("dequantize")
     config = AutoConfig.from_pretrained(**source.pretrained_arguments)
     check_config(config, source)
     for each in (config, config.get_text_config()):
         vars(each).pop("quantization_config", None)
-    if quantisation and not block:
+    if quantisation and not widens:
         config.quantization_config = quantisation
         options |= {"device_map": {"": device}}
     model_class, model_config = _model_class(config, source)
     files = model_files(source)
     own = {name: file for name, file in files.items() if not _is_mtp(name, config)}
     options |= {"config": model_config, "output_loading_info": True}
+    joins_heads = block is not None and config.model_type == "mimo_v2_flash"
     # transformers would fetch the MTP layers only to report them as unused, and it knows just the
     # usual file names. But torchao's tensors can't be read without their files' headers.
     is_torchao = quantisation.get("quant_method") == "torchao"
-    if not is_torchao and (block or own != files or not _has_usual_files(source)):
+    if not is_torchao and (widens or joins_heads or own != files or not _has_usual_files(source)):
         dtype = dtype or config.get_text_config().dtype or config.dtype
-        tensors: Mapping[str, Tensor] = StoredTensors(source, own)
+        tensors = dict(StoredTensors(source, own))
         if block:
             dtype = dtype or torch.bfloat16
-            tensors = dequantise(tensors, block, dtype, source)
+            if joins_heads:
+                joined = widen_joined_heads(tensors, block, config.head_dim, dtype, source)
+                for name, weight in joined.items():
+                    tensors[name] = weight
+                    del tensors[name + SCALE_SUFFIX]
+                if not widens:
+                    config.quantization_config = exempting(quantisation, joined)
+            if widens:
+                tensors = dequantise(tensors, block, dtype, source)
         model, report = model_class.from_pretrained(
-            None, state_dict=dict(tensors), dtype=dtype or "auto", **options
+            None, state_dict=tensors, dtype=dtype or "auto", **options
         )
         model.name_or_path = str(source)
         if path := source.find_file(GENERATION_CONFIG):

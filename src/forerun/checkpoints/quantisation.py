@@ -1,12 +1,12 @@
 """Quantised checkpoints: how transformers is to load one, and widening block-scaled FP8."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.integrations.hub_kernels import lazy_load_kernel
+from transformers.integrations.hub_kernels import get_kernel, lazy_load_kernel
 
 from forerun.models.quantised import method_of
 
@@ -14,7 +14,7 @@ Block = tuple[int, int]
 SCALE_SUFFIX = "_scale_inv"
 # DeepSeek-V4 stores `X.scale` beside `X.weight`, and may have experts in FP4: two values to a byte.
 _V4_SCALE = ".scale"
-_FP8_KERNELS = "finegrained-fp8"
+_MXFP4_KERNELS = "kernels-community/gpt-oss-triton-kernels"
 _FP4_BLOCK = (1, 32)
 _FP4_DTYPES = (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)
 _FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
@@ -46,15 +46,60 @@ def options_for(device: torch.device, options: dict[str, Any], source: str) -> d
     method = method_of(options, source)
     if method == "compressed-tensors" and has_fp8(device):
         return {"use_optimized_inference": True} | options
-    if method != "fp8" or (has_fp8(device) and lazy_load_kernel(_FP8_KERNELS) is not None):
+    if method not in ("fp8", "mxfp4") or options.get("dequantize"):
         return options
-    if has_fp8(device):
-        warnings.warn(
-            f"{source} is widened from FP8, to twice its size, as transformers couldn't load "
-            f"its {_FP8_KERNELS} kernels. They need the `kernels` package, and the hub.",
-            stacklevel=2,
-        )
+    if method == "mxfp4" or has_fp8(device):
+        try:
+            _load_kernels(method, device)
+            return options
+        # The hub's client and the kernels' own imports raise errors of many kinds.
+        except Exception as error:
+            warnings.warn(
+                f"{source} is widened from {method.upper()}, and takes as much memory as an "
+                f"unquantised model: transformers couldn't load its kernels from the hub ({error})",
+                stacklevel=2,
+            )
     return options | {"dequantize": True}
+
+
+def _load_kernels(method: str, device: torch.device) -> None:
+    """Those that transformers' modules will ask for."""
+    if method == "mxfp4":
+        get_kernel(_MXFP4_KERNELS, version=1)
+        if device.type == "cuda":
+            return
+    if lazy_load_kernel(name := "megablocks" if method == "mxfp4" else "finegrained-fp8") is None:
+        raise ImportError(f"{name} isn't available")
+
+
+def widen_joined_heads(
+    tensors: Mapping[str, Tensor], block: Block, head_size: int, dtype: torch.dtype, source: str
+) -> dict[str, Tensor]:
+    """The weights of those `k_proj` and `v_proj` that were quantised together, head by head.
+
+    In some of MiMo-V2-Flash's layers, a head's blocks run on from its keys' rows into its values'.
+    No FP8 kernel takes that. It shows in the keys' scales, which are too many for one grid.
+    """
+    widened: dict[str, Tensor] = {}
+    for key in [n for n in tensors if n.endswith(".k_proj.weight") and n + SCALE_SUFFIX in tensors]:
+        heads, blocks = len(tensors[key]) // head_size, len(tensors[key + SCALE_SUFFIX])
+        if blocks == heads * -(-head_size // block[0]) != -(-heads * head_size // block[0]):
+            names = key, key.replace(".k_proj.", ".v_proj.")
+            joined = {
+                key + end: torch.cat([tensors[n + end].unflatten(0, (heads, -1)) for n in names], 1)
+                for end in ("", SCALE_SUFFIX)
+            }
+            parts = dequantise(joined, block, dtype, source)[key].tensor_split([head_size], 1)
+            widened |= {name: part.flatten(0, 1) for name, part in zip(names, parts, strict=True)}
+    return widened
+
+
+def exempting(options: Mapping[str, Any], weights: Iterable[str]) -> dict[str, Any]:
+    """FP8's options, with the modules of these `weights` left dense too."""
+    listed = options.get("modules_to_not_convert") or options.get("ignored_layers") or []
+    # Given any list, transformers no longer spares the head by itself.
+    modules = [*listed, "lm_head", *(name.removesuffix(".weight") for name in weights)]
+    return {**options, "modules_to_not_convert": modules}
 
 
 def widen_drafter(

@@ -18,7 +18,9 @@ def method_of(options: Any, name: str) -> str | None:
     if not options:
         return None
     options = options if isinstance(options, Mapping) else vars(options)
-    method = options.get("quant_method") or options.get("quant_algo") or "an unnamed method"
+    method = options.get("quant_method") or "an unnamed method"
+    if "quant_method" not in options and "quant_algo" in options:
+        method = f"ModelOpt's {options['quant_algo']}"
     method = getattr(method, "value", method)
     if method not in METHODS:
         raise ValueError(
