@@ -1,48 +1,31 @@
 """Loading a config's drafter beside vLLM's target."""
 
-from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
 
-from forerun.checkpoints.drafter import CheckpointLoader
-from forerun.checkpoints.files import Checkpoint
-from forerun.checkpoints.outline import TargetOutline
 from forerun.config import DecodingConfig
+from forerun.host import WorkerNeeds
+from forerun.integrations import loading
 from forerun.integrations.vllm import internals
-from forerun.workers import SpecWorkerBase, get_spec_worker, load_draft_model
-
-Borrow = Callable[[], tuple[Tensor, Tensor]]
-"""Gives the whole weights of the target's embedding and head."""
-
-
-class _Loader:
-    """A `DrafterLoader` that asks nothing of the target until a drafter is wanted."""
-
-    def __init__(self, model_config: Any, borrow: Borrow) -> None:
-        self._model_config, self._borrow = model_config, borrow
-
-    @cached_property
-    def _files(self) -> CheckpointLoader:
-        model = self._model_config
-        source = Checkpoint(model.model, model.revision)
-        return CheckpointLoader(TargetOutline(source, model.hf_config, *self._borrow()))
-
-    def read(self, source: str) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
-        return self._files.read(source)
-
-    def load(self, source: str | None, decoding_type: str | None = None) -> Any:
-        return self._files.load(source, decoding_type)
+from forerun.workers import SpecWorkerBase
 
 
 def load_worker(
-    config: DecodingConfig, model_config: Any, borrow: Borrow
+    config: DecodingConfig, model_config: Any, borrow: loading.Borrow
 ) -> tuple[SpecWorkerBase, Any]:
     """The worker and its drafter, for the target of vLLM's `ModelConfig`."""
     with internals.uncompiled_modules():
-        drafter = load_draft_model(config, _Loader(model_config, borrow))
-    return get_spec_worker(config.resolve_for(drafter)), drafter
+        return loading.load_worker(config, _hosted(model_config), borrow)
+
+
+def find_needs(config: DecodingConfig, model_config: Any) -> WorkerNeeds:
+    with internals.uncompiled_modules():
+        return loading.find_needs(config, _hosted(model_config))
+
+
+def _hosted(model: Any) -> loading.HostedModel:
+    return loading.HostedModel(model.model, model.revision, model.hf_config, model.dtype)
 
 
 def whole_vocabulary(model: nn.Module, vocab_size: int) -> tuple[Tensor, Tensor]:

@@ -4,20 +4,18 @@ A name is imported when it is first used: vLLM's workers patch some modules befo
 """
 
 from contextlib import AbstractContextManager
-from importlib import import_module
-from importlib.metadata import version
 from typing import Any
 
 from torch import nn
+
+from forerun.integrations.names import Names, look_up
 
 TESTED_VERSION = "0.36.0"
 
 _RUNNER = "vllm.v1.worker.gpu"
 _CONFIG = f"{_RUNNER}.spec_decode.speculator_config"
 
-# Each name's module, and those of its members that we override or read. An override of a member
-# that has been renamed would otherwise just never be called.
-NAMES: dict[str, tuple[str, str]] = {
+NAMES: Names = {
     "register_speculative_method": (_CONFIG, ""),
     "SpeculatorConfig": (
         _CONFIG,
@@ -67,19 +65,7 @@ class UnsupportedVllm(RuntimeError):
 
 
 def __getattr__(name: str) -> Any:
-    if name not in NAMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module, members = NAMES[name]
-    try:
-        found = getattr(import_module(module), name)
-        for member in members.split():
-            getattr(found, member)
-    except (ImportError, AttributeError) as error:
-        raise UnsupportedVllm(
-            f"Forerun's plug-in was tested on vLLM {TESTED_VERSION}, and can't run on "
-            f"{version('vllm')}, where {module}.{name} has changed: {error}"
-        ) from error
-    return found
+    return look_up(name, NAMES, "vLLM", TESTED_VERSION, UnsupportedVllm)
 
 
 def rejection_sampler_with(verify: Any) -> type:

@@ -1,19 +1,17 @@
 """What vLLM must know before it loads the model, and what the plug-in refuses."""
 
-import warnings
 from functools import reduce
 from importlib import import_module
 from itertools import pairwise
 from typing import Any, Literal
 
-import torch
 from pydantic import BaseModel, ConfigDict, field_validator
 
 from forerun.config import DecodingConfig, load_decoding_config
 from forerun.config.files import options_of
 from forerun.host import WorkerNeeds
 from forerun.integrations.vllm import internals
-from forerun.integrations.vllm.drafter import load_worker
+from forerun.integrations.vllm.drafter import find_needs
 
 # vLLM's settings, each with the one value that the plug-in is known to be right under.
 _REQUIRED: dict[str, Any] = {
@@ -93,7 +91,7 @@ class ForerunSpeculatorConfig(internals.SpeculatorConfig):
         options = Options.model_validate(spec.speculator_options or {})
         config = options.decoding_config()
         _check_config(config, options.verifier)
-        options.needs = needs = options.needs or _needs(config, spec.target_model_config)
+        options.needs = needs = options.needs or find_needs(config, spec.target_model_config)
         if needs.branches:
             raise ValueError("vLLM has no tree attention: turn use_dynamic_tree off")
         if spec.num_speculative_tokens not in (None, needs.max_drafts):
@@ -163,16 +161,6 @@ def _check_config(config: DecodingConfig, verifier: str) -> None:
     for name in ("use_rejection_sampling", "use_block_verification"):
         if getattr(config, name) and verifier != "forerun":
             raise ValueError(f'{name} needs "verifier": "forerun" among the speculator_options')
-
-
-def _needs(config: DecodingConfig, model_config: Any) -> WorkerNeeds:
-    """They depend on the drafter, so it is loaded once on the CPU, on a target of zeros."""
-    shape = model_config.get_vocab_size(), model_config.get_hidden_size()
-    zeros = torch.zeros((), dtype=model_config.dtype).expand(shape)
-    # The workers give any warning that is due, on the real target.
-    with warnings.catch_warnings(action="ignore"):
-        worker, drafter = load_worker(config, model_config, lambda: (zeros, zeros))
-    return worker.needs(drafter)
 
 
 def _draft_len_ranges(config: DecodingConfig, most: int) -> list[tuple[int, int, int]]:
