@@ -8,7 +8,6 @@ import torch
 
 from forerun import SamplingParams, SpecWorkerBase
 from forerun.config import DecodingConfig
-from forerun.engine.step_cost import MeasuredStepCost
 from forerun.host import (
     DraftPlan,
     Drafts,
@@ -21,6 +20,7 @@ from forerun.host import (
 )
 from forerun.host.scheduling import draft_scheduler
 from forerun.host.scheduling.acceptance import LATER_DRAFT_WORTH, AcceptanceModel, Sample
+from forerun.step_cost import MeasuredStepCost
 from forerun.workers import ChainBuilder, accept, commit
 from tests.models import CONFIGS, random_prompts, tiny_llm, token_ids
 

@@ -15,10 +15,10 @@ from forerun.engine.request import Request
 from forerun.engine.runner import Runner
 from forerun.engine.scheduler import Scheduler
 from forerun.engine.sparse import SparseBackend, entry_cell_shapes
-from forerun.engine.step_cost import MeasuredStepCost
 from forerun.engine.warm_up import compile_kernels
 from forerun.host import RequestTable
 from forerun.speculator import Speculator
+from forerun.step_cost import MeasuredStepCost
 from forerun.workers import SpecWorkerBase
 
 

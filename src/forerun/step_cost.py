@@ -4,14 +4,13 @@ import time
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from itertools import cycle, islice
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
-from forerun.engine.runner import Runner
 from forerun.host import Phase, StepShape, Work
 from forerun.host.step import MAX_BACKLOG
-from forerun.speculator import like_with_like
+from forerun.speculator import Speculator, like_with_like
 
 CONTEXTS = (160, 96, 224, 128, 192)
 # How a budget of one draft for each request tends to be split, when it has a choice.
@@ -21,6 +20,18 @@ MAX_ROUNDS, ENOUGH_SECONDS = 5, 2.0
 # Once a step takes this many times as long as the smallest, its time is taken to be linear.
 COMPUTE_BOUND = 3
 CATCH_UP_BATCH = 4
+
+
+class DummyRunner(Protocol):
+    """A host that can run a step of no request's."""
+
+    speculator: Speculator
+
+    def execute(self, shape: StepShape) -> object:
+        """Runs all from `Speculator.lay_out` to `Speculator.run`, as for a real step."""
+
+    def warm_up(self, shape: StepShape) -> object:
+        """Runs it until `execute` has nothing left to compile or capture."""
 
 
 class _Point(NamedTuple):
@@ -40,7 +51,7 @@ class MeasuredStepCost:
     """
 
     @torch.no_grad()
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: DummyRunner) -> None:
         self._runner, self._speculator = runner, runner.speculator
         needs, slots = self._speculator.needs, self._speculator.max_batch_size
         times: dict[_Point, float] = {}
@@ -113,7 +124,7 @@ class MeasuredStepCost:
         return self._time(point)
 
     def _time(self, point: _Point) -> float:
-        ranks, shape = self._runner.target.ranks, self._shape(point)
+        ranks, shape = self._speculator.table.ranks, self._shape(point)
         self._wait()
         start = time.perf_counter()
         self._runner.execute(shape)
