@@ -95,7 +95,8 @@ def test_a_wrong_kernel_fails_it_by_name(monkeypatch, capsys, launcher, spoil):
     run = check_workloads.run_verifier if launcher.startswith("verify") else run
     assert not all(check_kernels([("a workload", partial(run, torch.device("cpu")))]))
     failed = [line.split()[1] for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
-    assert failed == [f"{launcher}:"]
+    # The workload may fail too, on what the kernel left.
+    assert [name for name in failed if "." in name] == [f"{launcher}:"]
 
 
 def test_its_workloads_reach_every_kernel(monkeypatch, capsys):

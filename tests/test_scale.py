@@ -3,6 +3,7 @@
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import forerun
 from forerun import SamplingParams
+from forerun.engine import text
 from tests.models import CONFIGS, random_prompts, tiny_llm, tiny_model, tiny_tokenizer
 
 aten = torch.ops.aten
@@ -92,7 +94,7 @@ def test_a_step_that_searches_the_history_is_linear_in_it(worker):
 
 @pytest.mark.parametrize("worker", WORKERS)
 def test_no_tensor_spans_the_prompt_and_the_vocabulary(worker):
-    length, vocab_size = 200, 4096
+    length, vocab_size = 200, 8192
     llm = tiny_llm(worker, long_model(vocab_size=vocab_size), max_batch_size=1, max_seq_len=256)
     params = SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=2, max_tokens=3, seed=0)
     with TensorWork() as tensors:
@@ -101,18 +103,21 @@ def test_no_tensor_spans_the_prompt_and_the_vocabulary(worker):
 
 
 @pytest.mark.parametrize("token", ["a", "Ã", "<end>"], ids=["text", "broken bytes", "special"])
-def test_each_token_is_decoded_only_a_few_times(token):
+def test_each_token_is_decoded_only_a_few_times(token, monkeypatch):
     tokenizer, decoded = tiny_tokenizer(), []
-    decode = tokenizer.decode
+    decode, make_stream = text.Vocabulary.decode, text.DecodeStream
 
-    def counting_decode(tokens, **options):
-        decoded.append(len(tokens))
-        return decode(tokens, **options)
+    def counting(function):
+        return lambda owner, tokens: decoded.append(len(tokens)) or function(owner, tokens)
 
-    tokenizer.decode = counting_decode
+    monkeypatch.setattr(text.Vocabulary, "decode", counting(decode))
+    monkeypatch.setattr(
+        text, "DecodeStream", lambda **kw: SimpleNamespace(step=counting(make_stream(**kw).step))
+    )
     llm = tiny_llm("ngram", long_model(vocab_size=257), tokenizer=tokenizer, max_seq_len=512)
     only = {tokenizer.convert_tokens_to_ids(token): 100}
-    params = SamplingParams(temperature=0, logit_bias=only, stop=["never"], max_tokens=300)
+    options = {"ignore_eos": True, "skip_special_tokens": False, "stop": ["never"]}
+    params = SamplingParams(temperature=0, logit_bias=only, max_tokens=300, **options)
     *_, last = llm.stream("A long prompt. " * 10, params)
     assert len(last.generation.token_ids) == 300
     assert 300 <= sum(decoded) <= 300 * 24

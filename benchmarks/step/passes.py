@@ -76,7 +76,7 @@ def _entries(target: Target, drafter: nn.Module | None) -> Iterator[_Entry]:
         context_bytes = _bytes(drafter.fc, drafter.hidden_norm, *stores)
         yield _Entry("DSpark context", drafter, "store_context", context_bytes)
         yield _Entry("DSpark block", drafter, "forward", _bytes(drafter.layers, drafter.norm))
-        yield _Entry("confidence head", drafter, "follow", _bytes(drafter.confidence_head))
+        yield _Entry("confidence head", drafter, "confidences", _bytes(drafter.confidence_head))
         yield _Entry("Markov bias", drafter, "logits", _bytes(drafter.markov_head.markov_w2))
 
 

@@ -348,8 +348,9 @@ def test_real_models_compile_to_wide_pipelined_loads(model, rows, nodes):
 
 @pytest.mark.parametrize("model", ["smollm2-135m", "gemma2-9b"])
 def test_float32_compiles_to_true_float32(model):
-    launches = sm90.check(launch_pass, model, 1, 16, 1024, 16, torch.float32)
-    assert not any("tf32" in launch.ptx for launch in launches)
+    launches = sm90.compile_launches(launch_pass, model, 1, 16, 1024, 16, torch.float32)
+    assert {"tf32" in launch.ptx for launch in launches} == {False}
+    assert max(launch.spilled_bytes for launch in launches) <= 16
 
 
 def test_batch_sizes_and_lengths_share_one_compilation():

@@ -166,7 +166,11 @@ def test_nvtx_ranges_mark_the_step_and_its_phases(monkeypatch):
 
 def test_every_module_imports_and_every_worker_constructs():
     for module in pkgutil.walk_packages(forerun.__path__, "forerun."):
-        importlib.import_module(module.name)
+        # A plug-in's parts need its engine, and `make test-hosts` imports them there.
+        if not module.name.startswith(
+            ("forerun.integrations.vllm.", "forerun.integrations.sglang.")
+        ):
+            importlib.import_module(module.name)
     configs = [
         None,
         NGramDecodingConfig(),

@@ -20,7 +20,8 @@ class Gemma4AssistantWorker(DraftingWorker):
         super().__init__(require_config(config, Gemma4AssistantDecodingConfig))
 
     def needs(self, draft_model: AssistantDrafter) -> WorkerNeeds:
-        return replace(super().needs(draft_model), prefix_lookahead=0)
+        needs = super().needs(draft_model)
+        return replace(needs, prefix_lookahead=0, takes_prices=needs.branches)
 
     def draft(self, step: DraftStep, drafter: AssistantDrafter) -> Drafts | None:
         if not step.draft_len:

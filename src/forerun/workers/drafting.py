@@ -13,7 +13,7 @@ from forerun.workers.base import SpecWorkerBase, phase
 from forerun.workers.chain import ChainBuilder
 from forerun.workers.rows import KeptRows, defer, kept_rows
 from forerun.workers.step import Accepted, accept, commit
-from forerun.workers.tree import Expand, grow_tree
+from forerun.workers.tree import Expand, grow_priced_tree, grow_tree
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,8 @@ class DraftStep:
     def tree(self, root_logits: Tensor, expand: Expand) -> Drafts:
         """Grows a tree from the logits [B, draft vocabulary] of the token after the newest."""
         assert isinstance(self.config, TreeDecodingConfig)
-        return grow_tree(self.config, self.accepted, self.spec, self.vocab, root_logits, expand)
+        grow = grow_tree if self.spec.prices is None else grow_priced_tree
+        return grow(self.config, self.accepted, self.spec, self.vocab, root_logits, expand)
 
     def remember(self, buffer: Tensor, rows: Tensor) -> None:
         """Writes `rows` [B, ...] to a `RequestTable.buffer`, once the step can no longer fail."""

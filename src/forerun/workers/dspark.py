@@ -25,6 +25,7 @@ class DSparkWorker(DraftingWorker):
             draft_caches=len(draft_model.layers),
             lookahead_cells=draft_model.block.size,
             prefix_lookahead=0,
+            takes_prices=self.config.drafts_trees,
         )
 
     def draft(self, step: DraftStep, drafter: DSparkDrafter) -> Drafts | None:

@@ -31,6 +31,7 @@ class Eagle3Worker(DraftingWorker):
             draft_caches=len(draft_model.layers),
             lookahead_cells=(needs.max_depth - 1) * (config.tree_width if has_levels else 1),
             prefix_lookahead=1,
+            takes_prices=has_levels,
         )
 
     def draft(self, step: DraftStep, drafter: Eagle3Drafter) -> Drafts | None:

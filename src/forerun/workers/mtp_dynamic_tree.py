@@ -25,7 +25,9 @@ class MTPEagleDynamicTreeWorker(DraftingWorker):
     def needs(self, draft_model: MTPDrafter) -> WorkerNeeds:
         needs = super().needs(draft_model)
         lookahead = (needs.max_depth - 1) * self.config.tree_width
-        return replace(needs, draft_caches=1, lookahead_cells=lookahead, prefix_lookahead=1)
+        return replace(
+            needs, draft_caches=1, lookahead_cells=lookahead, prefix_lookahead=1, takes_prices=True
+        )
 
     def draft(self, step: DraftStep, drafter: MTPDrafter) -> Drafts | None:
         return eagle_tree(step, drafter, drafter.vocabulary.head, catch_up(step, drafter))

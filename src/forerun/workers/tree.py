@@ -2,23 +2,35 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from forerun.config import TreeDecodingConfig
-from forerun.host import Drafts, SpecMetadata
+from forerun.host import Drafts, Prices, SpecMetadata
 from forerun.kernels.growth import add_level, plant_tree, prune_tree
 from forerun.kernels.growth.torch_backend import select as select
 from forerun.kernels.ngram import ngram_candidates
 from forerun.kernels.step import DraftTensors
 from forerun.kernels.tree import best_nodes, score_children, top_tokens
 from forerun.kernels.verify import DraftVocab
+from forerun.workers.candidates import (
+    NGRAM_CHANCE,
+    NGRAM_SIZE,
+    Path,
+    Scoring,
+    add_children,
+    as_drafts,
+    roots,
+)
 from forerun.workers.chain import MIN_SCORING_TEMPERATURE
 from forerun.workers.step import Accepted
 
-NGRAM_SIZE = 8
 # The slope and intercept, over a match's length, of how much of a node's probability goes to the
 # match's successor. Fitted for likelihood, with the example head on prompts that its target wrote.
 NGRAM_WEIGHT = (0.12, -0.09)
+SCORING = Scoring(MIN_SCORING_TEMPERATURE, ngram_weight=NGRAM_WEIGHT)
+# A level adds about this share of the chances that n-grams leave to its nodes.
+LEVEL_YIELD = 0.8
 
 Expand = Callable[[Tensor, Tensor], Tensor]
 """Drafts one level. Takes its nodes' tokens [B, F], and each one's parent as an index into the
@@ -68,3 +80,39 @@ def grow_tree(
         first += scores.numel() // batch
     kept = best_nodes(candidates.survival, min(config.max_drafts, size))
     return Drafts(*prune_tree(candidates, kept))
+
+
+def grow_priced_tree(
+    config: TreeDecodingConfig,
+    accepted: Accepted,
+    step: SpecMetadata,
+    vocab: DraftVocab | None,
+    root_logits: Tensor,
+    expand: Expand,
+) -> Drafts:
+    """`grow_tree`, until a level would gain less than its price. N-grams then go on alone."""
+    trees, prices = roots(config, accepted, step), step.prices
+    assert isinstance(prices, Prices)
+    width, size = min(config.tree_width, root_logits.shape[1]), config.max_drafts
+    logits = root_logits
+    levels: list[list[Path | None]] = [[""] for _ in trees]
+    leaves: list[list[Path]] = [[""] for _ in trees]
+    for depth in range(1, step.draft_len + 1):
+        nodes = [(tree, path) for tree, level in zip(trees, levels, strict=True) for path in level]
+        children = iter(add_children(nodes, logits, vocab, width, SCORING))
+        gain, inputs = 0.0, []
+        for tree, level, own in zip(trees, levels, leaves, strict=True):
+            born = [path for _ in level for path in next(children)]
+            own[:] = [path for path in own if path not in level] + born
+            best = sorted(born, key=tree.scores.__getitem__, reverse=True)[:width]
+            floor, padding = tree.floor(size, prices.draft), width - len(best)
+            for path in best * (depth < tree.room):
+                gain += max(tree.scores[path] - floor, 0) * (1 - NGRAM_CHANCE[tree.ngram(path)[0]])
+            inputs.append([(ord(p[-1]), level.index(p[:-1])) for p in best] + [(0, 0)] * padding)
+            level[:] = best + [None] * padding
+        if depth == step.draft_len or LEVEL_YIELD * gain <= prices.level:
+            break
+        logits = expand(*torch.tensor(inputs).permute(2, 0, 1).contiguous()).flatten(0, 1)
+    for tree, own in zip(trees, leaves, strict=True):
+        tree.scores |= tree.with_ngrams(own, size, prices.draft, step.draft_len)
+    return as_drafts(trees, size, prices.draft)

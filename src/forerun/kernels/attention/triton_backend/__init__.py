@@ -48,6 +48,8 @@ def store_kv(keys: Tensor, values: Tensor, pools: Pools, plan: PagedPlan) -> Non
         VALUE_SIZE=pools.value_size,
         HEADS=heads,
         WIDTH=width,
+        # Each thread's share is then at least one wide store.
+        num_warps=max(1, heads * width // 256),
     )
 
 
