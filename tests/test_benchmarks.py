@@ -29,7 +29,7 @@ def test_the_step_rehearsal_accepts_by_force_and_counts_each_pass(native_device)
         drafting = single[worker]["weight_bytes"] - plain["weight_bytes"]
         assert drafting == 2 * depth * (mtp_layer + head)
     once = dict.fromkeys(["target", "DSpark context", "DSpark block", "draft head"], 1)
-    assert single["DSpark"]["passes"] == once | {"confidence head": 7, "Markov bias": 7}
+    assert single["DSpark"]["passes"] == once | {"confidence head": 1, "Markov bias": 7}
 
 
 def test_another_models_tokens_fail_the_agreement_check():

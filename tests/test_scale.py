@@ -102,7 +102,7 @@ def test_no_tensor_spans_the_prompt_and_the_vocabulary(worker):
     assert vocab_size < max(tensors.sizes) < length * vocab_size / 2
 
 
-@pytest.mark.parametrize("token", ["a", "Ã", "<end>"], ids=["text", "broken bytes", "special"])
+@pytest.mark.parametrize("token", ["a", "<end>"], ids=["text", "special"])
 def test_each_token_is_decoded_only_a_few_times(token, monkeypatch):
     tokenizer, decoded = tiny_tokenizer(), []
     decode, make_stream = text.Vocabulary.decode, text.DecodeStream

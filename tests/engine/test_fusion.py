@@ -3,12 +3,14 @@ import itertools
 
 import pytest
 import torch
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3RMSNorm
+from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 
 from forerun import LLM, SamplingParams
 from forerun.checkpoints.target import Target
 from forerun.host import DraftPlan
 from forerun.models import packing
-from forerun.models.fusion import FUSED_FAMILIES, FusedLayer, speed_up
+from forerun.models.fusion import FUSED_FAMILIES, FusedLayer, fuse_norms, speed_up
 from tests.models import CONFIGS, dspark_drafter, mtp_drafter, random_prompts, tiny_model
 from tests.references import record_drafts
 
@@ -118,3 +120,29 @@ def test_a_fused_drafter_drafts_the_same(worker):
         llm.generate(PROMPTS, PARAMS)
         drafts.append([(each.tokens[i], each.survival[i]) for _, i, each in records])
     torch.testing.assert_close(*drafts)
+
+
+@pytest.mark.parametrize(
+    ("norm_type", "fuses"), [(DeepseekV3RMSNorm, True), (Gemma2RMSNorm, False)]
+)
+def test_a_norm_is_fused_if_it_computes_what_llamas_does(norm_type, fuses, device, no_grad):
+    norm, rows = norm_type(32, 0.1).to(device), torch.randn(1, 3, 32, device=device)
+    norm.weight.normal_()
+    expected = norm(rows)
+    fuse_norms(norm)
+    assert ("forward" in vars(norm)) == fuses
+    torch.testing.assert_close(norm(rows), expected)
+
+
+@pytest.mark.parametrize(
+    ("rope", "has_table"), [(YARN, True), (YARN | {"rope_type": "dynamic"}, False)]
+)
+def test_rotations_come_from_a_table_that_follows_the_frequencies(rope, has_table, no_grad):
+    model = tiny_model(dtype=torch.float32, rope_parameters=dict(rope))
+    llm, inputs = LLM(model), (torch.empty(0), torch.tensor([[0, 7, 255]]))
+    rotary = llm.target.decoder.rotary_emb
+    assert hasattr(rotary, "table") == has_table
+    for _ in range(2):
+        torch.testing.assert_close(rotary(*inputs), model.model.rotary_emb(*inputs))
+        model.model.rotary_emb.inv_freq *= 2
+        llm.update_weights()

@@ -26,7 +26,7 @@ from forerun.testing import (
 )
 from forerun.testing.probes import capture_on_cpu
 from forerun.testing.toy_model import MAX_SEQ_LEN, VOCAB_SIZE
-from forerun.workers import best_first
+from forerun.workers.candidates import Candidates
 from forerun.workers.chain import MIN_SCORING_TEMPERATURE
 from tests.models import (
     FIXED,
@@ -146,13 +146,13 @@ def test_fixed_trees_are_those_of_the_model_alone():
 
 @pytest.mark.parametrize("ngrams", [False, True])
 def test_each_row_of_a_priced_tree_is_its_path_run_alone(ngrams, monkeypatch):
-    model, expanded, expand = tiny_model(), [], best_first._Tree.expand
+    model, expanded, expand = tiny_model(), [], Candidates.expand
 
     def note(tree, path, logits, *others):
         expanded.append(([*map(ord, tree.text + path)], len(path), dict(logits)))
-        expand(tree, path, logits, *others)
+        return expand(tree, path, logits, *others)
 
-    monkeypatch.setattr(best_first._Tree, "expand", note)
+    monkeypatch.setattr(Candidates, "expand", note)
     config = TREE | {"max_draft_len": 5, "use_ngram_grafts": ngrams}
     llm = engine(model, small := imitation(model, 0.5), config, Prices(0.1, 0.02), **CROWDED)
     prompts = [*PROMPTS[:2], PROMPTS[3] * 2]

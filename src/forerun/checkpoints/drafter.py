@@ -23,7 +23,7 @@ from forerun.drafters.formats.distilled import StoredDistilled
 from forerun.drafters.formats.draft_model import StoredDraftModel
 from forerun.drafters.formats.mtp import StoredMTP
 from forerun.drafters.formats.streams import StoredStreams
-from forerun.models.fusion import speed_up
+from forerun.models.fusion import fuse_norms, speed_up
 from forerun.models.parts import TransformersParts
 from forerun.workers import SpecWorkerBase, get_spec_worker, load_draft_model
 
@@ -85,6 +85,7 @@ class CheckpointLoader:
         if isinstance(stored, StoredDistilled):
             warn_if_retrained(stored.record.target, target, source)
         speed_up(drafter)
+        fuse_norms(drafter)
         return drafter
 
     def _files(self, source: str) -> Checkpoint:

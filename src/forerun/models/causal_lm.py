@@ -20,6 +20,7 @@ from forerun.models.latent import hook_latent_layers, is_sparse, refresh_widened
 from forerun.models.packing import Rights, linear_of, release_files
 from forerun.models.quantised import readable, vocab_size_of
 from forerun.models.recurrent import hook_recurrent_layers
+from forerun.models.rotary import tabulate
 from forerun.models.support import probe_layers
 
 
@@ -71,6 +72,7 @@ class CausalLM:
         uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
         speed_up(model, Rights(is_ours, lambda each: is_ours and uses[id(each)] == 1))
         release_files(model)
+        tabulate(getattr(self.decoder, "rotary_emb", None), self.max_positions, self.dtype)
 
         self.head = readable(self.model.get_output_embeddings(), self.dtype, self.device)
         self.ranks = Ranks() if tensor_parallel else None

@@ -2,16 +2,20 @@
 
 import sys
 from collections.abc import Collection, Iterable, Iterator
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from forerun.kernels.attention import AttentionKind
 from forerun.kernels.layer import HeadNorms, gated_silu, rms_norm, rotate_heads
 from forerun.models.attention import Attention, CacheKey
 from forerun.models.int8 import rough_rms_norm
+from forerun.models.internals import has_same_code
 from forerun.models.packing import PackedLinear, Projection, Rights, is_unaltered, packed
+from forerun.models.rotary import RotaryTable
 
 # The families whose layers compute just what `FusedLayer` does. They are named, and not told by
 # their parts, as others of the same parts clamp, scale or rotate differently.
@@ -116,10 +120,24 @@ def speed_up(model: nn.Module, rights: Rights = _OUR_OWN) -> None:
         speed_up(child, rights)
 
 
+def fuse_norms(drafter: nn.Module) -> None:
+    """Runs each norm that is like Llama's as one kernel, where transformers launches seven."""
+    for module in drafter.modules():
+        if has_same_code(module, LlamaRMSNorm) and is_unaltered(module):
+            module.forward = MethodType(_fused_norm, module)
+
+
+def _fused_norm(norm: Any, rows: Tensor) -> Tensor:
+    if not rows.dtype == norm.weight.dtype in _FUSED_DTYPES:
+        return type(norm).forward(norm, rows)
+    return rms_norm(rows.flatten(0, -2), *_norm_of(norm)).view(rows.shape)
+
+
 def refresh(modules: Iterable[nn.Module]) -> None:
-    """Renews what `speed_up` derived from the weights of these modules."""
-    for projection in _projections(modules):
-        projection.refresh()
+    """Renews what was derived from the weights and buffers of these modules."""
+    for module in modules:
+        for part in [module] if isinstance(module, RotaryTable) else _projections([module]):
+            part.refresh()
 
 
 def quantise(modules: Collection[nn.Module]) -> None:

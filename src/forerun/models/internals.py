@@ -4,6 +4,7 @@ Each is read outright, with no default, so that a release which drops one fails 
 operators are in `packing.py`.
 """
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -48,3 +49,11 @@ def generation_defaults() -> dict[str, Any]:
 def float32_modules(model: Any) -> tuple[str, ...]:
     """Parts of the names of the tensors that transformers keeps in float32 in any dtype."""
     return tuple(model._keep_in_fp32_modules_strict or ())
+
+
+def has_same_code(module: Any, model: type[nn.Module]) -> bool:
+    """Whether a module's `forward` is that of `model`. transformers copies code among families."""
+    forwards = getattr(type(module), "forward", None), model.forward
+    ours, theirs = (getattr(inspect.unwrap(each), "__code__", None) for each in forwards)  # type: ignore[arg-type]
+    parts = "co_code", "co_names", "co_consts"
+    return all(getattr(ours, part, None) == getattr(theirs, part) for part in parts)

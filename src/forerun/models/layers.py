@@ -26,6 +26,7 @@ from forerun.models.causal_lm import CausalLM
 from forerun.models.compressed import window_keys
 from forerun.models.internals import float32_modules
 from forerun.models.latent import hook_latent_layers
+from forerun.models.rotary import with_table
 
 _OWN_FAMILIES: dict[str, tuple[Any, Any, Any]] = {
     "llama": (LlamaConfig, LlamaDecoderLayer, LlamaRotaryEmbedding),
@@ -206,14 +207,14 @@ def make_layer(target: CausalLM, spec: LayerSpec) -> WrappedLayer:
     with local_torch_dtype(target.dtype), target.device:
         if spec.target_cache is not None:
             return WrappedAssistantLayer(*assistant_layer(target, spec))
-        return _own_layer(spec) if spec.model_type else _target_layer(target, spec)
+        return _own_layer(target, spec) if spec.model_type else _target_layer(target, spec)
 
 
-def _own_layer(spec: LayerSpec) -> WrappedLayer:
+def _own_layer(target: CausalLM, spec: LayerSpec) -> WrappedLayer:
     config_type, layer_type, rotary_type = _OWN_FAMILIES[str(spec.model_type)]
     config = config_type(**copy.deepcopy(dict(spec.options)), attn_implementation=IMPLEMENTATION)
     layer = (_FilteredLayer if spec.filtered else layer_type)(config, spec.index)
-    rotary = rotary_type(config)
+    rotary = with_table(rotary_type(config), getattr(target.decoder, "rotary_emb", None))
     layer.self_attn.is_causal, layer.self_attn.sliding_window = spec.causal, spec.window
     # Qwen3's attention passes its window on by itself, and Llama's knows of none.
     keywords = {"sliding_window": spec.window} if spec.model_type == "llama" else {}

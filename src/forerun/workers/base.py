@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from forerun.config import DecodingConfig
 from forerun.host import AttentionMetadata, SpecMetadata, WorkerNeeds, WorkerOutput
-from forerun.workers.restore import restoring
+from forerun.workers.restore import Restoring
 
 _GUARDED = ("forward", "__call__")
 
@@ -111,7 +111,7 @@ class SpecWorkerBase(nn.Module, metaclass=_WorkerType):
             logits: [R, V], the target's, at `spec_metadata.logit_rows`. A host that gives its own
                 `spec_metadata.verdict` may pass None.
         """
-        with phase("step"), restoring(attn_metadata):
+        with phase("step"), Restoring(attn_metadata):
             return self._forward_impl(
                 input_ids,
                 position_ids,

@@ -1,7 +1,7 @@
 """Saving the host's attention metadata, and putting it back in place."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,22 +10,37 @@ from torch.overrides import TorchFunctionMode
 
 from forerun.host import AttentionMetadata
 
+_WITH_CONTENTS = (Tensor, dict, set, list, tuple)
 
-@contextmanager
-def restoring(metadata: AttentionMetadata) -> Iterator[None]:
+
+class Restoring:
     """However the block ends, each declared field is the object it was, with its old contents.
 
     Restoring allocates nothing, so it also works when memory has just run out.
     """
-    tensors: list[Tensor] = []
-    with ExitStack() as undo:
-        for name in metadata.spec_dec_fields:
-            value = getattr(metadata, name)
-            undo.callback(setattr, metadata, name, value)
-            _save_contents(value, undo.callback, tensors)
-        if tensors:
-            undo.enter_context(_KeptInPlace(tensors))
-        yield
+
+    def __init__(self, metadata: AttentionMetadata) -> None:
+        self._metadata = metadata
+        self._fields = {name: getattr(metadata, name) for name in metadata.spec_dec_fields}
+        self._contents: ExitStack | None = None
+
+    def __enter__(self) -> None:
+        # A plain object has no contents to save, and then `torch.compile` can trace all of this.
+        if any(isinstance(each, _WITH_CONTENTS) for each in self._fields.values()):
+            tensors: list[Tensor] = []
+            with ExitStack() as undo:
+                _save_contents(tuple(self._fields.values()), undo.callback, tensors)
+                if tensors:
+                    undo.enter_context(_KeptInPlace(tensors))
+                self._contents = undo.pop_all()
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            if self._contents is not None:
+                self._contents.close()
+        finally:
+            for name, value in self._fields.items():
+                setattr(self._metadata, name, value)
 
 
 class _KeptInPlace(TorchFunctionMode):
