@@ -157,6 +157,23 @@ def test_hooks_and_compilation_still_work():
     assert metadata.lengths == 3
 
 
+def test_a_real_worker_compiles_to_one_graph():
+    llm, params = tiny_llm("tree", config={"max_draft_len": 2}), SamplingParams(temperature=0)
+    graphs, drafts = [], []
+    for compiles in (False, True):
+        if compiles:
+            llm.worker.compile(
+                backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True
+            )
+        result = llm.submit([1, 2, 3], params)
+        with llm.watch(lambda update: drafts.append((update.new_tokens, update.next_drafts))):
+            llm.step()
+            llm.step()
+        llm.abort(result)
+    assert len(graphs) == 2  # the prompt's step, and a decode step
+    assert drafts[:2] == drafts[2:]
+
+
 def test_nvtx_ranges_mark_the_step_and_its_phases(monkeypatch):
     llm, annotate, names = tiny_llm("eagle"), nvtx.annotate, []
     monkeypatch.setattr(nvtx, "annotate", lambda name, **kw: names.append(name) or annotate(name))

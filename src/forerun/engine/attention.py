@@ -63,7 +63,7 @@ class PagedAttention:
                 move_path(pool, self._target_plan, path)
         # Last, as a repeated step stores the cells again but can't take a state back.
         if self.recurrence is not None:
-            self.recurrence.commit(path, keeps_all=self._phases != Phase.DECODE)
+            self.recurrence.commit(path, keeps_all=self._phases != Phase.DECODE.value)
 
     def _current_plan(self) -> PagedPlan:
         if self._plan.layout is not self.layout:

@@ -25,7 +25,7 @@ from forerun.kernels.sparse import (
     entry_spacing,
     sparse_attention,
 )
-from forerun.models.attention import CacheKey
+from forerun.models.attention import CacheKey, latent_values
 from forerun.models.sparse import Compressor, Indexer
 
 
@@ -74,7 +74,8 @@ class SparsePagedAttention(PagedAttention):
         kind: AttentionKind,
         choice: Indexer | Selection,
     ) -> tuple[Tensor, Selection | None]:
-        pool = self.store(cache, cells[:, None], cells[:, None, :value_size])[0]
+        keys = cells[:, None]
+        pool = self.store(cache, keys, latent_values(keys, value_size))[0]
         plan, size = self._current_plan(), queries.shape[2]
         if cache in self.first_selections:
             choice = Selection(
@@ -115,7 +116,9 @@ class SparsePagedAttention(PagedAttention):
         super().commit_path(layout, path)
         if self._rings:
             accepted = (path >= 0).sum(1)
-            self._recent.commit(accepted.where(self._phases == Phase.DECODE, layout.row_counts))
+            self._recent.commit(
+                accepted.where(self._phases == Phase.DECODE.value, layout.row_counts)
+            )
 
     def _store_entries(self, layer: int, ring: Tensor, compressor: Compressor) -> Tensor:
         """Pools the groups that end in this pass, and returns the layer's pool of entries."""

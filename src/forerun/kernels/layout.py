@@ -1,7 +1,6 @@
 """How the packed rows of one model pass map onto requests and their cache cells."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from operator import attrgetter
 
 import torch
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from forerun.kernels.arguments import check_tensor
+from forerun.kernels.caching import cached_property
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,9 +40,16 @@ class Attention(Protocol):
         """Only attends, to what the cache holds already."""
 
 
+def latent_values(keys: Tensor, size: int) -> Tensor:
+    """The first channels of `keys` [T, KV heads, D], as values that need no room of their own."""
+    return keys if size == keys.shape[2] else keys[..., :size]
+
+
 def is_latent(keys: Tensor, values: Tensor) -> bool:
-    """Whether the values are a view of the keys' first channels, and need no room of their own."""
-    return keys.data_ptr() == values.data_ptr() and keys.stride() == values.stride()
+    """Whether the values are `latent_values` of the keys."""
+    # Shapes first, as `torch.compile` can't compare addresses.
+    may_be_part = values.shape[2] < keys.shape[2] and keys.stride() == values.stride()
+    return values is keys or (may_be_part and keys.data_ptr() == values.data_ptr())
 
 
 def cell_shape(keys: Tensor, values: Tensor) -> tuple[int, int]:

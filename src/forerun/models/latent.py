@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from forerun.kernels.attention import AttentionKind
 from forerun.kernels.sparse import Selection
-from forerun.models.attention import CacheKey
+from forerun.models.attention import CacheKey, latent_values
 from forerun.models.compressed import attend_compressed, project
 from forerun.models.packing import is_unaltered
 from forerun.models.quantised import matrix_of
@@ -61,7 +61,7 @@ def _attend_latent(
         choice, index_keys = _index(attention.indexer, hidden, narrow, rotation)
         cells = torch.cat([cells, index_keys], dim=-1)
     if choice is None:
-        latents = host.attend(cache, queries, keys, keys[..., :rank], kind)
+        latents = host.attend(cache, queries, keys, latent_values(keys, rank), kind)
     else:
         latents, selection = host.attend_selected(cache, queries, cells, rank, kind, choice)
     values = torch.einsum("thr,hdr->thd", latents, up[:, plain_size:])

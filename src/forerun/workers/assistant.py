@@ -55,7 +55,7 @@ def _follow_last_kept_rows(step: DraftStep) -> Tensor:
     if target.tree is not None:
         path = step.accepted.verified.path
         on_path = path.gather(1, indices[:, None].clamp(max=path.shape[1] - 1))[:, 0]
-        indices = torch.where(step.spec.phases == Phase.DECODE, on_path, indices)
+        indices = torch.where(step.spec.phases == Phase.DECODE.value, on_path, indices)
     rows = target.offsets[:-1] + indices
     if target.tree is not None:
         mask = TreeMask(target.tree.starts, target.tree.ancestors[rows])

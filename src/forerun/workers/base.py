@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from forerun.config import DecodingConfig
 from forerun.host import AttentionMetadata, SpecMetadata, WorkerNeeds, WorkerOutput
-from forerun.workers.restore import Restoring
+from forerun.workers.restore import SavedMetadata
 
 _GUARDED = ("forward", "__call__")
 
@@ -111,16 +111,13 @@ class SpecWorkerBase(nn.Module, metaclass=_WorkerType):
             logits: [R, V], the target's, at `spec_metadata.logit_rows`. A host that gives its own
                 `spec_metadata.verdict` may pass None.
         """
-        with phase("step"), Restoring(attn_metadata):
-            return self._forward_impl(
-                input_ids,
-                position_ids,
-                hidden_states,
-                logits,
-                attn_metadata,
-                spec_metadata,
-                draft_model,
-            )
+        inputs = input_ids, position_ids, hidden_states, logits
+        saved = SavedMetadata(attn_metadata)
+        try:
+            with phase("step"):
+                return self._forward_impl(*inputs, attn_metadata, spec_metadata, draft_model)
+        finally:
+            saved.restore()
 
     @abstractmethod
     def _forward_impl(

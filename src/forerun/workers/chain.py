@@ -1,12 +1,11 @@
 """Drawing a chain of drafts, one position at a time."""
 
-from functools import cached_property
-
 import torch
 from torch import Tensor
 
 from forerun.config import DecodingConfig
 from forerun.host import Drafts, SpecMetadata
+from forerun.kernels.caching import cached_property
 from forerun.kernels.tree import top_tokens
 from forerun.kernels.verify import DraftVocab, sample_drafts
 from forerun.workers.step import Accepted

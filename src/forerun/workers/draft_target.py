@@ -89,7 +89,7 @@ def _tree(step: DraftStep, drafter: DraftModel, logits: Tensor) -> Drafts:
 def unseen_rows(step: DraftStep) -> RowLayout:
     """The tokens that the drafter's caches lack, up to each request's newest."""
     spec, target = step.spec, step.spec.layout
-    is_prompt = (spec.phases == Phase.CHUNK) | (spec.phases == Phase.LAST_CHUNK)
+    is_prompt = (spec.phases == Phase.CHUNK.value) | (spec.phases == Phase.LAST_CHUNK.value)
     # The token that a decode step begins with was the newest of the step before.
     starts = torch.where(is_prompt, target.starts, target.starts + 1 - spec.backlogs)
     starts = torch.maximum(starts, spec.requests.shared_cells[spec.slots])

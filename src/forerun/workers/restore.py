@@ -13,8 +13,8 @@ from forerun.host import AttentionMetadata
 _WITH_CONTENTS = (Tensor, dict, set, list, tuple)
 
 
-class Restoring:
-    """However the block ends, each declared field is the object it was, with its old contents.
+class SavedMetadata:
+    """After `restore`, each declared field is the object it was, with its old contents.
 
     Restoring allocates nothing, so it also works when memory has just run out.
     """
@@ -23,8 +23,6 @@ class Restoring:
         self._metadata = metadata
         self._fields = {name: getattr(metadata, name) for name in metadata.spec_dec_fields}
         self._contents: ExitStack | None = None
-
-    def __enter__(self) -> None:
         # A plain object has no contents to save, and then `torch.compile` can trace all of this.
         if any(isinstance(each, _WITH_CONTENTS) for each in self._fields.values()):
             tensors: list[Tensor] = []
@@ -34,7 +32,7 @@ class Restoring:
                     undo.enter_context(_KeptInPlace(tensors))
                 self._contents = undo.pop_all()
 
-    def __exit__(self, *error: object) -> None:
+    def restore(self) -> None:
         try:
             if self._contents is not None:
                 self._contents.close()

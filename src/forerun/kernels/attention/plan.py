@@ -1,13 +1,13 @@
 """What the layers of one pass share: where each row's cache cells lie in the pool."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from forerun.kernels.caching import cached_property
 from forerun.kernels.layout import RowLayout
 
 

@@ -1,7 +1,7 @@
 """Paged attention in PyTorch: gather a few requests' cells, then attend densely."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,8 +17,7 @@ CELL_COST = 4
 GROUP_COST = 3500
 
 
-@dataclass(frozen=True)
-class _Group:
+class _Group(NamedTuple):
     """G neighbouring requests, padded to Q rows and L cells each."""
 
     query_heads: Tensor  # [G * KV heads * heads per KV head * Q], into the flattened queries

@@ -1,12 +1,12 @@
 """What the recurrent layers of one pass share: which rows each row continues."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from forerun.kernels.caching import cached_property
 from forerun.kernels.layout import RowLayout
 
 # A chain of this many rows is scanned in chunks, and its last state is kept for the commit.

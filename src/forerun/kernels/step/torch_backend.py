@@ -15,7 +15,7 @@ from forerun.kernels.verify import VerifyOutput
 
 def split_budget(work: Tensor, survival: Tensor, width: int, budget: int) -> Tensor:
     slots, phases, _, row_counts, _ = work.T
-    counts = (row_counts - 1) * (phases == Phase.DECODE)
+    counts = (row_counts - 1) * (phases == Phase.DECODE.value)
     is_offered = torch.arange(width, device=work.device) < counts[:, None]
     offered = survival[slots, :width].where(is_offered, -1).T.flatten()
     chosen = offered.argsort(descending=True, stable=True)[:budget]
@@ -28,7 +28,7 @@ def lay_out_rows(
     work: Tensor, counts: Tensor | None, tokens: Tensor, waiting: DraftTensors, sizes: StepSizes
 ) -> StepRows:
     slots, phases, starts, row_counts, backlogs = work.T.contiguous()
-    decodes = phases == Phase.DECODE
+    decodes = phases == Phase.DECODE.value
     first_positions = starts + row_counts.masked_fill(decodes, 1)
     if counts is None:
         counts = (row_counts - 1) * decodes
@@ -74,14 +74,14 @@ def emit_tokens(
     first_positions: Tensor,
     tokens: Tensor,
 ) -> Emitted:
-    emits = phases >= Phase.LAST_CHUNK
+    emits = phases >= Phase.LAST_CHUNK.value
     lengths = verified.lengths * emits
     depths = torch.arange(verified.tokens.shape[1], device=tokens.device)
     is_emitted = depths < lengths[:, None]
     # The last column takes the unwanted writes, and stays zero.
     columns = (first_positions[:, None] + depths).where(is_emitted, -1)
     tokens[target.slots[:, None], columns] = (verified.tokens * is_emitted).long()
-    kept_rows = torch.where(phases == Phase.DECODE, lengths, target.row_counts)
+    kept_rows = torch.where(phases == Phase.DECODE.value, lengths, target.row_counts)
     ends = target.starts + kept_rows
     new_tokens, newest = verified.tokens.where(is_emitted, -1), tokens[target.slots, ends]
     return Emitted(new_tokens, lengths, verified.error & emits, kept_rows, ends, newest)
@@ -108,7 +108,7 @@ def pack_kept_rows(
     sources = indices.clamp(min=0)
     if target.tree is not None:
         on_path = path[owners, sources.clamp(max=path.shape[1] - 1)]
-        sources = torch.where(phases[owners] == Phase.DECODE, on_path, sources)
+        sources = torch.where(phases[owners] == Phase.DECODE.value, on_path, sources)
     places = (earlier[owners] + indices).where(indices < 0, -1)
     next_tokens = tokens[slots[owners], layout.cells + 1]
     return PackedRows(layout, target.offsets[owners] + sources, places, next_tokens)

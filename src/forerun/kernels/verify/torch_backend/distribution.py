@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from forerun.kernels.caching import cached_property
 from forerun.kernels.verify.batch import Feature, FloatField, IntField, SamplingBatch
 from forerun.kernels.verify.noise import BLOCK
 from forerun.kernels.verify.torch_backend.truncation import best_logits, cut_by_mass

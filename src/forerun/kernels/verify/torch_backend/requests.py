@@ -1,12 +1,12 @@
 """A few requests of a call: their rows, the edits to those rows, and their result."""
 
 import math
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from forerun.kernels.caching import cached_property
 from forerun.kernels.verify.batch import EDITS, Feature, FloatField, IntField
 from forerun.kernels.verify.history import ONE_OUTPUT
 from forerun.kernels.verify.noise import Stream
