@@ -28,7 +28,11 @@ def convolve(
     inputs: Tensor, weight: Tensor, bias: Tensor | None, windows: Tensor, plan: RecurrentPlan
 ) -> Tensor:
     tapped = _tapped(inputs, windows, plan, plan.taps(weight.shape[1]), plan.layout.requests)
-    outputs = (tapped * weight.T.contiguous().float()).sum(1)
+    outputs = inputs.new_zeros(inputs.shape, dtype=torch.promote_types(inputs.dtype, torch.float32))
+    # A tap at a time, as all of a prompt's in float32 would leave the CPU's cache.
+    widened = torch.empty_like(outputs)
+    for rows, tap in zip(tapped.unbind(1), weight.T.contiguous().float(), strict=True):
+        outputs.addcmul_(widened.copy_(rows), tap)
     return (outputs if bias is None else outputs + bias).to(inputs.dtype)
 
 
@@ -124,7 +128,8 @@ def _tapped(
     """[N, width, channels], the inputs that the `taps` [N, width] of `requests` [N] stand for."""
     sources = torch.cat([inputs, _committed(windows, plan, slice(None)).flatten(0, 1)])
     window_ends = len(inputs) + (requests[:, None] + 1) * windows.shape[1]
-    return sources[torch.where(taps < 0, window_ends + taps, taps)]
+    places = torch.where(taps < 0, window_ends + taps, taps)
+    return sources.index_select(0, places.flatten()).unflatten(0, taps.shape)
 
 
 def _groups(plan: RecurrentPlan) -> list[_Group]:
