@@ -13,9 +13,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from forerun import LLM
 from forerun.checkpoints.drafter import load_drafter
 from forerun.checkpoints.target import Target
-from forerun.distill import DistillSettings, distill
+from forerun.distill import DistillSettings, distill, objectives
 from forerun.distill.batch import Batch, BatchAttention
 from forerun.distill.data import Example, FeatureWorker, answer
+from forerun.distill.objectives import TEMPERATURE, LogitTransform, Teacher
 from forerun.kernels.attention import AttentionKind
 from forerun.models.attention import CacheKey
 from tests.models import random_prompts, tiny_model, tiny_tokenizer
@@ -166,3 +167,41 @@ def test_training_attention_is_that_of_each_draft_run_alone(
             for number, part in enumerate(context)
         ]
         check(*alone, end, causal)
+
+
+LOGIT_KEYS = {
+    "gemma2": {"final_logit_softcapping": 3.0},
+    "cohere": {"logit_scale": 0.0625},
+    "granite": {"logits_scaling": 8.0},
+    "llama": {},
+}
+
+
+def logits_of(model, states):
+    """The model's own, had its decoder given `states` [1, L, width]."""
+    with model.model.norm.register_forward_hook(lambda *_: states):
+        return model(torch.zeros(states.shape[:2], dtype=torch.long)).logits
+
+
+@pytest.mark.parametrize("family", LOGIT_KEYS)
+def test_the_loss_is_against_the_targets_own_logits(family, monkeypatch):
+    monkeypatch.setattr(objectives, "REGRESSION_WEIGHT", 0)
+    model = tiny_model(family, torch.float32, **LOGIT_KEYS[family])
+    wanted, predicted = torch.randn(2, 1, 16, 32, generator=torch.Generator().manual_seed(0))
+    example = Example(tokens=torch.arange(16), prompt_len=1, states={"final": wanted[0]})
+    batch, ids = Batch([example], torch.device("cpu")), torch.arange(48)
+    transform = LogitTransform.of(Target(model, device="cpu"))
+    teacher = Teacher(batch, [model.lm_head.weight.detach()], transform, ids, ids)
+    ours, _ = teacher.loss(predicted.requires_grad_(), batch.positions, torch.ones(1, 16))
+    draft, own = (logits_of(model, states)[0] / TEMPERATURE for states in (predicted, wanted))
+    expected = torch.nn.functional.cross_entropy(draft, own.softmax(-1))
+    torch.testing.assert_close(*(torch.autograd.grad(x, predicted) for x in (ours, expected)))
+
+
+@pytest.mark.parametrize(("family", "method"), [("gemma2", "mtp"), ("cohere", "dspark")])
+def test_a_drafters_logits_are_scaled_and_capped_as_its_targets(family, method, tmp_path):
+    model = tiny_model(family, torch.float32, vocab_size=257, **LOGIT_KEYS[family])
+    target, states = Target(model, device="cpu"), torch.randn(1, 3, 32)
+    run(target, tmp_path, method=method)
+    head = load_drafter(str(tmp_path / "out"), target).vocabulary.head
+    torch.testing.assert_close(head(states), logits_of(model, states))

@@ -144,12 +144,17 @@ def fit_first_weights(drafter: Eagle3Drafter, examples: Sequence[Example]) -> No
 
 
 def save_eagle3(
-    folder: Path, record: Eagle3Record, drafter: Eagle3Drafter, target: Target, token_ids: Tensor
+    folder: Path,
+    record: Eagle3Record,
+    drafter: Eagle3Drafter,
+    target: Target,
+    token_ids: Tensor,
+    logit_scale: float,
 ) -> None:
     """Writes the speculators layout, with its weights in bfloat16."""
     weights = {STORED_NAMES.get(name, name): each for name, each in drafter.state_dict().items()}
     weights[EMBEDDING] = target.embedding.weight
-    weights[HEAD] = target.head.weight[token_ids]
+    weights[HEAD] = target.head.weight[token_ids] * logit_scale
     tensors = {name: each.to("cpu", torch.bfloat16) for name, each in weights.items()}
     if len(token_ids) < target.vocab_size:
         tensors["d2t"] = token_ids.cpu() - torch.arange(len(token_ids))

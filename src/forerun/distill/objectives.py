@@ -1,14 +1,18 @@
 """What each kind of drafter learns: to predict the target's next states and distributions."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from forerun.distill.batch import Batch, BatchAttention
 from forerun.drafters import DSparkDrafter, Eagle3Drafter, MTPDrafter
+from forerun.models.causal_lm import CausalLM
+from forerun.models.support import Probe
 
 # Both distributions are sharpened, as acceptance is decided among the likeliest tokens.
 TEMPERATURE = 0.7
@@ -22,6 +26,27 @@ DSPARK_ANCHORS = 40
 DSPARK_DECAY = 4.0
 
 
+class LogitTransform(NamedTuple):
+    """What a target does to its head's output: multiplies it, and then may cap it softly."""
+
+    scale: float
+    cap: float | None
+
+    @classmethod
+    @torch.inference_mode()
+    def of(cls, target: CausalLM) -> Self:
+        """Found by running the model, as each family has its own keys and their own meanings."""
+        small, row = 2**-16, torch.zeros(1, dtype=torch.long, device=target.device)
+
+        def known(head: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+            return torch.full_like(output, small, dtype=torch.float64).index_fill(-1, row, math.inf)
+
+        attention: Any = Probe()
+        with target.model.get_output_embeddings().register_forward_hook(known):
+            cap, scaled = target(row, row, attention, row)[1][0, :2].tolist()
+        return cls(float(f"{scaled / small:.6g}"), cap if math.isfinite(cap) else None)
+
+
 class Teacher:
     """Scores a drafter's states against the target's, over a part of the vocabulary.
 
@@ -33,12 +58,18 @@ class Teacher:
     """
 
     def __init__(
-        self, batch: Batch, head: Sequence[Tensor], token_ids: Tensor, frequency_order: Tensor
+        self,
+        batch: Batch,
+        head: Sequence[Tensor],
+        transform: LogitTransform,
+        token_ids: Tensor,
+        frequency_order: Tensor,
     ) -> None:
         wanted = (frequency_order < COMMON_COLUMNS) | torch.isin(token_ids, batch.tokens)
         priority = wanted + torch.rand(len(frequency_order), device=frequency_order.device)
         columns = priority.topk(min(BATCH_COLUMNS, len(frequency_order))).indices
-        self._head = [part[columns] / TEMPERATURE for part in head]
+        self._head = [part[columns] / (TEMPERATURE / transform.scale) for part in head]
+        self._cap = transform.cap and transform.cap / TEMPERATURE
         self._batch = batch
         self.states = batch.states("final")
 
@@ -61,7 +92,10 @@ class Teacher:
             logits, teacher_logits = (F.linear(one, *self._head) for one in (predicted, wanted))
             agrees = torch.zeros_like(used)
             agrees[used] = logits.max(-1).indices == teacher_logits.max(-1).indices
-            gradient = logits.softmax(-1).sub_(teacher_logits.softmax(-1)) @ self._head[0]
+            if cap := self._cap:
+                logits, teacher_logits = ((x / cap).tanh_() * cap for x in (logits, teacher_logits))
+            errors = logits.softmax(-1).sub_(teacher_logits.softmax(-1))
+            gradient = (errors * (1 - (logits / cap).square()) if cap else errors) @ self._head[0]
         wanted = wanted.float()
         scale = wanted.square().mean(-1, keepdim=True).sqrt()
         distance = F.smooth_l1_loss(predicted / scale, wanted / scale, reduction="none")

@@ -19,7 +19,7 @@ from forerun.distill import eagle3
 from forerun.distill.batch import Batch
 from forerun.distill.calibration import fit_calibration, observe
 from forerun.distill.data import MIN_ANSWER_TOKENS, Example, FeatureWorker, answer, generate_data
-from forerun.distill.objectives import Teacher, dspark_loss, eagle3_loss, mtp_loss
+from forerun.distill.objectives import LogitTransform, Teacher, dspark_loss, eagle3_loss, mtp_loss
 from forerun.distill.prompts import Question
 from forerun.distill.storage import check_replaceable, staged
 from forerun.distill.train import agreement_on, train
@@ -129,7 +129,6 @@ def _fit(
     overwrite: bool = False,
 ) -> float:
     """Trains, calibrates and saves a drafter, and returns its held-out agreement."""
-    features = _feature_layers(settings, target)
     held_out = examples[::HELD_OUT_EVERY]
     training = [example for index, example in enumerate(examples) if index % HELD_OUT_EVERY]
 
@@ -138,14 +137,15 @@ def _fit(
         descending=True, stable=True
     )
     token_ids, frequency_order = by_frequency[: settings.draft_vocab_size].to(target.device).sort()
-    record = _describe(settings, target, features, len(token_ids), int(by_frequency[-1]))
+    transform = LogitTransform.of(target)
+    record = _describe(settings, target, transform, len(token_ids), int(by_frequency[-1]))
     drafter = _initialise(record, target, training, settings.seed)
     parts = target.head.weight, target.head.bias
     head = [part[token_ids].bfloat16() for part in parts if part is not None]
     objective = partial(OBJECTIVES[settings.method], drafter)
 
     def loss_of(batch: Batch) -> tuple[Tensor, Tensor]:
-        return objective(batch, Teacher(batch, head, token_ids, frequency_order))
+        return objective(batch, Teacher(batch, head, transform, token_ids, frequency_order))
 
     # The batch size is generation's alone, and may be lowered to resume.
     recipe = settings.model_dump_json(exclude={"batch_size"})
@@ -163,7 +163,7 @@ def _fit(
     agreement = agreement_on(loss_of, held_out, target.device)
     with staged(out) as folder:
         if isinstance(record, eagle3.Eagle3Record):
-            eagle3.save_eagle3(folder, record, drafter, target, token_ids)
+            eagle3.save_eagle3(folder, record, drafter, target, token_ids, transform.scale)
         else:
             save_distilled(folder, record, tensors)
         if isinstance(record, DSparkRecord):
@@ -186,7 +186,7 @@ def _feature_layers(settings: DistillSettings, target: Target) -> tuple[FeatureL
 def _describe(
     settings: DistillSettings,
     target: Target,
-    features: tuple[FeatureLayer, ...],
+    transform: LogitTransform,
     draft_vocab_size: int,
     rarest_token: int,
 ) -> Record | eagle3.Eagle3Record:
@@ -195,13 +195,15 @@ def _describe(
     shared: dict[str, Any] = {
         "target": describe_target(target),
         "draft_vocab_size": draft_vocab_size,
+        "logit_scale": transform.scale,
+        "final_logit_softcapping": transform.cap,
     }
     if settings.method == "mtp":
         return MTPRecord(num_nextn_predict_layers=settings.num_nextn_predict_layers, **shared)
     config = target.config
     heads = config.num_attention_heads
     return DSparkRecord(
-        feature_layers=features,
+        feature_layers=_feature_layers(settings, target),
         block_size=settings.block_size,
         mask_token_id=rarest_token,
         num_hidden_layers=2,

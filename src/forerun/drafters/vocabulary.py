@@ -22,6 +22,10 @@ class Vocabulary:
     head: Callable[[Tensor], Tensor]
     subset: DraftVocab | None = None
 
+    def scaled(self, scale: float) -> "Vocabulary":
+        """With logits that are multiplied by `scale`."""
+        return self if scale == 1 else replace(self, head=lambda hidden: self.head(hidden) * scale)
+
     def capped(self, cap: float | None) -> "Vocabulary":
         """With logits that are squashed to lie within `cap` of zero, unless that is None or 0."""
         if not cap:

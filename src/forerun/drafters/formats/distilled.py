@@ -44,6 +44,8 @@ class _Record(_Strict):
     target: TargetRecord
     draft_vocab_size: PositiveInt
     rms_norm_eps: PositiveFloat = 1e-6
+    logit_scale: PositiveFloat = 1.0
+    final_logit_softcapping: PositiveFloat | None = None
 
 
 class MTPRecord(_Record):
@@ -163,5 +165,6 @@ class StoredDistilled(StoredDrafter):
         layers = [getattr(layer, "block", layer) for layer in drafter.layers]
         token_ids = torch.empty(self.record.draft_vocab_size, dtype=torch.long)
         self.load_as_named(drafter, layers, {DRAFT_VOCAB: token_ids}, tensors)
-        drafter.vocabulary = self.target.vocabulary(token_ids)
+        vocabulary = self.target.vocabulary(token_ids).scaled(self.record.logit_scale)
+        drafter.vocabulary = vocabulary.capped(self.record.final_logit_softcapping)
         return drafter

@@ -68,12 +68,10 @@ class StoredDSpark(StoredDrafter):
 
         # Scales and the cap are left out where they are 1 or absent, as each costs a kernel.
         vocabulary = self._vocabulary.build(self._layout.raw_embedding)
-        embed, head = vocabulary.embed, vocabulary.head
-        logit_scale = keys.get("logit_scale", 1)
+        embed, logit_scale = vocabulary.embed, keys.get("logit_scale", 1)
         if (embedding_scale := keys.get("input_embedding_scale", 1)) != 1:
             vocabulary = replace(vocabulary, embed=lambda tokens: embed(tokens) * embedding_scale)
-        if (multiplier := keys.get("output_multiplier", 1) * logit_scale) != 1:
-            vocabulary = replace(vocabulary, head=lambda hidden: head(hidden) * multiplier)
+        vocabulary = vocabulary.scaled(keys.get("output_multiplier", 1) * logit_scale)
         drafter.vocabulary = vocabulary.capped(keys.get("final_logit_softcapping"))
         if drafter.markov_head is not None:
             drafter.markov_head.markov_w2.weight *= logit_scale
