@@ -214,4 +214,4 @@ def test_a_family_from_outside(tmp_path):
 
     assert accepted(family) > 5 + accepted(replace(family, hidden_first=False))
     with pytest.raises(ValueError, match="no drafter of a layout that Forerun knows for a qwen2"):
-        load_drafter(folder, target)
+        load_mtp(folder, target)

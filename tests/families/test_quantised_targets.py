@@ -101,6 +101,13 @@ def test_a_model_decodes_as_in_transformers_by_name_or_loaded(name, saved):
     assert token_ids(given_up.generate(PROMPTS, GREEDY)) == outputs[0]
 
 
+@pytest.mark.parametrize("name", ["torchao", "nf4", "llm_int8", "w8a8"])
+def test_a_dtype_is_honoured(name, saved):
+    llm = LLM(saved(name), device="cpu", dtype="bfloat16")
+    assert llm.target.dtype == llm.target.model.model.norm.weight.dtype == torch.bfloat16
+    assert llm.generate(PROMPTS, GREEDY)[0].token_ids[0] == greedy(load(saved(name)))[0][0]
+
+
 @pytest.mark.parametrize("name", ["torchao", "nf4", "w8a8"])
 def test_hf_generate_keeps_its_engine(name, saved, monkeypatch):
     model, ids = load(saved(name)), torch.tensor(PROMPTS[:1])

@@ -10,6 +10,7 @@ from transformers.distributed import DistributedConfig
 
 from forerun.checkpoints.files import Checkpoint
 from forerun.checkpoints.pretrained import load_pretrained
+from forerun.models.quantised import options_of
 from forerun.models.recurrent import HYBRIDS
 
 
@@ -19,7 +20,7 @@ def load_sharded(source: Checkpoint, dtype: torch.dtype | None) -> PreTrainedMod
         raise ValueError("tensor_parallel needs a program that torchrun has launched")
     config = AutoConfig.from_pretrained(**source.pretrained_arguments)
     text_config = config.get_text_config()
-    if text_config.model_type in HYBRIDS or hasattr(config, "quantization_config"):
+    if text_config.model_type in HYBRIDS or options_of(config):
         raise ValueError("tensor_parallel isn't supported for hybrid or quantised models")
     if not text_config.base_model_tp_plan:
         raise ValueError(f"transformers has no tensor-parallel plan for {text_config.model_type}")

@@ -24,6 +24,7 @@ from forerun.checkpoints.quantisation import (
     widen_joined_heads,
 )
 from forerun.checkpoints.tensors import INDEX, WEIGHTS, StoredTensors, model_files
+from forerun.models.quantised import is_dense
 from forerun.models.support import check_config
 
 GENERATION_CONFIG = "generation_config.json"
@@ -95,6 +96,12 @@ def load_pretrained(
         raise ValueError(f"{source} lacks the tensors {', '.join(missing[:5])}")
     if scales := sorted(name for name in report["unexpected_keys"] if name.endswith(_SCALES)):
         raise ValueError(f"{source} is quantised in a way that isn't supported: it has {scales[0]}")
+    if dtype and quantisation.get("quant_method") == "bitsandbytes":
+        # transformers leaves its unquantised weights in the dtype that they were stored in.
+        stored = model.dtype
+        for weight in model.parameters():
+            if is_dense(weight) and weight.dtype == stored:
+                weight.data = weight.data.to(dtype)
     return model
 
 
