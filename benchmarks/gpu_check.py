@@ -25,6 +25,7 @@ CARRIED = ("pydantic", "nvtx", "llguidance")
 """Installed into `SITE` from `WHEELS`, if the machine lacks them."""
 MODULES = ("torch", "triton", "pydantic", "nvtx", "transformers", "accelerate", "safetensors")
 MODULES += ("jinja2", "yaml", "rich", "typer", "matplotlib", "pytest", "hypothesis", "scipy")
+MODULES += ("psutil", "xxhash", "peft")
 
 MINUTES = 20
 PART_LIMIT_S = 470

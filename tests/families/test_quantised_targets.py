@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from compressed_tensors.compressors import pack_to_int32
 from transformers import (
     AutoConfig,
     AutoModelForImageTextToText,
@@ -298,6 +297,9 @@ def test_mtp_layers_in_compressed_tensors_draft(tmp_path):
 
 def test_kimi_loads_by_name_with_int4_experts(tmp_path):
     """The `quantization_config` is that of moonshotai/Kimi-K2.5."""
+    # Here, so that `make gpu-check` can collect this file on a machine that lacks it.
+    from compressed_tensors.compressors import pack_to_int32
+
     weights = {
         "num_bits": 4,
         "type": "int",
