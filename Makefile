@@ -3,8 +3,9 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PUBLISHERS := .venv/publishers
 VLLM ?= $(HOME)/.cache/forerun/vllm-0.36.0
+SGLANG ?= $(HOME)/.cache/forerun/sglang-1.0.1
 
-.PHONY: demo test test-publishers test-torchao test-hosts architectures lint gpu-check gpu-check-full gpu-prepare
+.PHONY: demo test test-publishers test-torchao test-hosts test-vllm test-sglang architectures lint gpu-check gpu-check-full gpu-prepare
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -21,10 +22,16 @@ test-torchao: $(INSTALLED)
 	$(BIN)/pip install --no-deps --upgrade --target .venv/torchao torchao==0.18.0
 	PYTHONPATH=.venv/torchao $(BIN)/pytest tests/families/test_quantised_targets.py -k torchao
 
-# The plug-in inside the real vLLM, which is built once, in an environment of its own.
-test-hosts: $(INSTALLED)
+# The plug-ins inside the real engines. Each is set up once, in an environment of its own.
+test-hosts: test-vllm test-sglang
+
+test-vllm: $(INSTALLED)
 	$(BIN)/python tests/hosts/setup_vllm.py $(VLLM)
 	$(VLLM)/bin/python -m pytest tests/hosts
+
+test-sglang: $(INSTALLED)
+	$(BIN)/python tests/hosts/setup_sglang.py $(SGLANG)
+	$(SGLANG)/bin/python -m pytest tests/hosts
 
 # Compiles every kernel for each generation of GPU, which is too slow for `make test`.
 architectures: $(INSTALLED)
