@@ -36,6 +36,8 @@ CONFIGS = {
     "custom": {"decoding_type": "SuccessorConfig"},
     "draft_model": {"decoding_type": "DraftTarget", "max_draft_len": 3, "speculative_model": MODEL},
 }
+WIDTH_ONE = {"use_dynamic_tree": True, "dynamic_tree_max_topK": 1}
+CONFIGS["mtp_with_ngrams"] = CONFIGS["mtp"] | WIDTH_ONE
 SETTINGS = {
     "model": MODEL,
     "dtype": "float32",
@@ -54,10 +56,14 @@ def tokenizer():
     return AutoTokenizer.from_pretrained(MODEL)
 
 
+def encode(questions):
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    return tokenizer().apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+
+
 @cache
 def prompts():
-    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
-    return tokenizer().apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+    return encode(QUESTIONS)
 
 
 def speculating(config, **options):
@@ -99,7 +105,6 @@ def tokens_of(results):
 
 
 def steps_of(results):
-
     return [len(result.outputs[0].spec_decode_metrics.per_step_accepted) for result in results]
 
 
@@ -114,10 +119,15 @@ def generate_ours(config, token_ids=None, **params):
     config = config and config | {"adaptive_draft_len": False}
     with internals.uncompiled_modules():
         llm = forerun.LLM(
-            _target(), config, tokenizer=tokenizer(), max_batch_size=4, max_seq_len=256
+            _target(), config, tokenizer=tokenizer(), max_batch_size=4, max_seq_len=768
         )
     params = forerun.SamplingParams(**{"temperature": 0, "max_tokens": NEW_TOKENS} | params)
     return llm.generate(token_ids or prompts(), params)
+
+
+@cache
+def our_steps(name):
+    return [result.stats.steps for result in generate_ours(CONFIGS[name])]
 
 
 _SCHEMA = {

@@ -41,11 +41,14 @@ VARIABLES = {
 # vLLM asks only whether Triton has a back end called "cpu". The interpreter never uses one.
 TRITON_BACKEND = {
     # The interpreter turns a scalar comparison into integers when it broadcasts it, and then
-    # refuses it as a mask. vLLM's own n-grams need one.
+    # refuses it as a mask. vLLM's own n-grams need one. It also spends a quarter of its time on
+    # checks for overflow, whose results it ignores.
     "__init__.py": """
 def mend():
-    from triton.runtime.interpreter import InterpreterBuilder
+    from triton.runtime.interpreter import InterpreterBuilder, InterpreterOptions
+    from triton.runtime.interpreter import interpreter_builder
 
+    interpreter_builder.options = InterpreterOptions(sanitize_overflow=False)
     splat = InterpreterBuilder.create_splat
 
     def keep_bool(self, kind, scalar):
@@ -104,7 +107,7 @@ def compile_operators(source):
     cpu = source / "csrc/cpu"
     generate = runpy.run_path(str(cpu / "generate_cpu_attn_dispatch.py"))["generate_header_file"]
     generate.__globals__.update(
-        HEAD_DIMS_32=[HEAD_SIZE], HEAD_DIMS_16=[], ISA_FOR_32=["VEC"], ISA_FOR_FP8=[]
+        HEAD_DIMS_32=[HEAD_SIZE], HEAD_DIMS_16=[], ISA_FOR_32=["VEC"], ISA_FOR_FP8=["VEC"]
     )
     (cpu / "cpu_attn_dispatch_generated.h").write_text(generate())
 
@@ -173,7 +176,7 @@ def main(home):
         compile_operators(source)
     register(source, packages)
     # For its entry point, through which vLLM finds the plug-in.
-    pip(home, "install", "--quiet", "--no-deps", "--no-build-isolation", ROOT)
+    pip(home, "install", "--quiet", "--no-deps", "--no-build-isolation", f"--editable={ROOT}")
 
 
 if __name__ == "__main__":

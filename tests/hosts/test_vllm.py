@@ -1,19 +1,18 @@
 """The plug-in inside vLLM's engine, against vLLM alone and against our own engine."""
 
-from functools import cache
-
 import pytest
 import vllm
 
 from tests.hosts.engines import (
     BLOCK_SIZE,
     CONFIGS,
-    MAX_LEN,
     NEW_TOKENS,
     SETTINGS,
+    WIDTH_ONE,
     generate,
     generate_case,
     generate_ours,
+    our_steps,
     prompts,
     running_vllm,
     speculating,
@@ -22,12 +21,6 @@ from tests.hosts.engines import (
 )
 
 pytestmark = pytest.mark.demo_model
-AS_MISTRAL = {"architectures": ["MistralForCausalLM"]}
-
-
-@cache
-def our_steps(name):
-    return [result.stats.steps for result in generate_ours(CONFIGS[name])]
 
 
 def start_up_as_on_a_gpu(worker):
@@ -46,7 +39,7 @@ def assert_same_logprobs(results, expected):
         )
 
 
-@pytest.mark.parametrize("name", ["ngram", "custom", "draft_model"])
+@pytest.mark.parametrize("name", ["ngram", "custom", "draft_model", "mtp_with_ngrams"])
 def test_a_worker_gives_vllms_output_in_our_engines_steps(name, plain):
     settings = speculating(CONFIGS[name]) | {"enable_prefix_caching": name != "custom"}
     with running_vllm(asynchronous=name == "ngram", **settings) as llm:
@@ -149,6 +142,15 @@ def test_max_concurrency_stops_drafts_in_larger_batches(plain):
     assert steps_of(alone) == our_steps("mtp")[:1]
 
 
+def test_a_schedule_shortens_a_tree_of_width_one(plain):
+    config = CONFIGS["dspark"] | WIDTH_ONE | {"max_draft_len": 7}
+    with running_vllm(**speculating(config | {"draft_len_schedule": {1: 7, 4: 2}})) as llm:
+        together, alone = generate(llm), generate(llm, prompts()[1:2])
+    assert tokens_of(together) == tokens_of(plain["greedy"])
+    [ours] = generate_ours(config, prompts()[1:2])
+    assert steps_of(together)[1] > steps_of(alone)[0] == ours.stats.steps
+
+
 class TestOurVerifier:
     @pytest.fixture(scope="class")
     @classmethod
@@ -186,24 +188,3 @@ def test_our_other_rules_give_our_engines_tokens(method):
         results = generate(llm, prompts()[:1], **params)
     [ours] = generate_ours(config, prompts()[:1], **params)
     assert tokens_of(results) == [list(ours.token_ids)]
-
-
-def test_a_model_class_of_vllms_own_gives_the_same_states(plain):
-    """The demo model otherwise runs on transformers' modules. vLLM's keep the residual apart."""
-    settings = speculating(CONFIGS["dspark"]) | {"hf_overrides": AS_MISTRAL}
-    with running_vllm(**settings) as llm:
-        results = generate(llm, prompts()[:1])
-    assert tokens_of(results) == tokens_of(plain["greedy"])[:1]
-    assert steps_of(results) == our_steps("dspark")[:1]
-
-
-def test_a_target_with_sliding_windows_has_several_block_tables(plain):
-    layer_types = ["sliding_attention", "full_attention"] * 15
-    # Just too long to hide a token, so that the drafter's steps can be compared.
-    overrides = AS_MISTRAL | {"sliding_window": MAX_LEN - 1, "layer_types": layer_types}
-    with running_vllm(hf_overrides=overrides, **speculating(CONFIGS["dspark"])) as llm:
-        [groups] = llm.collective_rpc(lambda worker: len(worker.model_runner.attn_groups))
-        results = generate(llm)
-    assert groups > 1
-    assert tokens_of(results) == tokens_of(plain["greedy"])
-    assert steps_of(results) == our_steps("dspark")

@@ -5,9 +5,9 @@ from typing import Any
 
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
 from forerun.checkpoints.files import Checkpoint
+from forerun.checkpoints.pretrained import choose_class
 from forerun.checkpoints.target import Target
 from forerun.models.attention import IMPLEMENTATION
 from forerun.models.causal_lm import max_positions
@@ -28,10 +28,9 @@ class TargetOutline(Target):
             raise ValueError(f"a {model_type} model's drafters run only in Forerun's own engine")
         self.source, self.origin, self.ring_shapes = source, None, {}
         self.dtype, self.device, self.vocab_size = embedding.dtype, embedding.device, len(head)
+        model_class, config = choose_class(copy.deepcopy(config), source)
         with init_empty_weights(include_buffers=False), self.device:
-            self.model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(config), dtype=self.dtype, trust_remote_code=False
-            )
+            self.model = model_class._from_config(config, dtype=self.dtype)
         self.config, self.decoder = self.model.config.get_text_config(), self.model.get_decoder()
         self.max_positions = max_positions(self.config)
         # Drafters copy the norms, and then fill their copies.

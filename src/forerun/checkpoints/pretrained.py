@@ -52,7 +52,7 @@ def load_pretrained(
     if quantisation and not widens:
         config.quantization_config = quantisation
         options |= {"device_map": {"": device}}
-    model_class, model_config = _model_class(config, source)
+    model_class, model_config = choose_class(config, source)
     files = model_files(source)
     own = {name: file for name, file in files.items() if not _is_mtp(name, config)}
     options |= {"config": model_config, "output_loading_info": True}
@@ -151,7 +151,7 @@ def _is_mtp(name: str, config: Any) -> bool:
     return family is not None and family.owns(name, config.num_hidden_layers)
 
 
-def _model_class(config: Any, source: Checkpoint) -> tuple[Any, Any]:
+def choose_class(config: Any, source: Checkpoint) -> tuple[Any, Any]:
     """The class to load, and its config: a multimodal model's text model, if that loads alone."""
     is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     # A quantisation lists its modules by their names in the whole model.

@@ -28,13 +28,20 @@ def _hosted(model: Any) -> loading.HostedModel:
     return loading.HostedModel(model.model, model.revision, model.hf_config, model.dtype)
 
 
-def whole_vocabulary(model: nn.Module, vocab_size: int) -> tuple[Tensor, Tensor]:
+def whole_vocabulary(model: nn.Module, model_config: Any) -> tuple[Tensor, Tensor]:
     """The weights of vLLM's embedding and head: those very ones, or all ranks' shards joined."""
-    tables = [
-        each for each in model.modules() if isinstance(each, internals.VocabParallelEmbedding)
-    ]
-    heads = [each.weight for each in tables if isinstance(each, internals.ParallelLMHead)]
-    embeddings = [each.weight for each in tables if not isinstance(each, internals.ParallelLMHead)]
+    vocab_size, width = model_config.get_vocab_size(), model_config.get_hidden_size()
+    embeddings: list[Tensor] = []
+    heads: list[Tensor] = []
+    for name, table in model.named_modules():
+        # Tables of other shapes embed positions, or the inputs of each layer.
+        if isinstance(table, internals.VocabParallelEmbedding) and (
+            table.org_vocab_size >= vocab_size and table.embedding_dim == width
+        ):
+            weight = getattr(table, "weight", None)
+            if weight is None or (weight.dtype, weight.shape[1:]) != (model_config.dtype, (width,)):
+                raise ValueError(f"{name} is quantised, so a drafter can't borrow it: use n-grams")
+            (heads if isinstance(table, internals.ParallelLMHead) else embeddings).append(weight)
     if len(embeddings) != 1 or len(heads) > 1:
         raise ValueError(
             f"a drafter borrows one embedding and one head, but {type(model).__name__} has "

@@ -1,5 +1,6 @@
 """What vLLM must know before it loads the model, and what the plug-in refuses."""
 
+from dataclasses import replace
 from functools import reduce
 from importlib import import_module
 from itertools import pairwise
@@ -7,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
-from forerun.config import DecodingConfig, load_decoding_config
+from forerun.config import DecodingConfig, Gemma4AssistantDecodingConfig, load_decoding_config
 from forerun.config.files import options_of
 from forerun.host import WorkerNeeds
 from forerun.integrations.vllm import internals
@@ -22,13 +23,10 @@ _REQUIRED: dict[str, Any] = {
     "parallel_config.use_ubatching": False,
     "parallel_config.enable_eplb": False,
     "model_config.runner_type": "generate",
-    "model_config.quantization": None,
-    "model_config.supports_multimodal_inputs": False,
-    "model_config.enable_prompt_embeds": False,
+    "model_config.use_mla": False,
+    "model_config.is_hybrid": False,
     "model_config.enable_sleep_mode": False,
-    "cache_config.cache_dtype": "auto",
     "cache_config.kv_sharing_fast_prefill": False,
-    "lora_config": None,
     "kv_transfer_config": None,
     "speculative_config.draft_sample_method": "greedy",
     "speculative_config.enable_adaptive_verification": False,
@@ -91,9 +89,14 @@ class ForerunSpeculatorConfig(internals.SpeculatorConfig):
         options = Options.model_validate(spec.speculator_options or {})
         config = options.decoding_config()
         _check_config(config, options.verifier)
-        options.needs = needs = options.needs or find_needs(config, spec.target_model_config)
-        if needs.branches:
-            raise ValueError("vLLM has no tree attention: turn use_dynamic_tree off")
+        needs = options.needs or find_needs(config, spec.target_model_config)
+        if needs.branches and getattr(config, "tree_width", None) != 1:
+            raise ValueError(
+                "vLLM has no tree attention: turn use_dynamic_tree off, or set "
+                "dynamic_tree_max_topK to 1"
+            )
+        # A tree of width one is a chain, though n-gram candidates compete for its places.
+        options.needs = needs = replace(needs, branches=False)
         if spec.num_speculative_tokens not in (None, needs.max_drafts):
             raise ValueError(
                 f"num_speculative_tokens is {spec.num_speculative_tokens}, but Forerun's config "
@@ -151,6 +154,8 @@ def check_engine(vllm_config: Any, options: Options) -> None:
 
 
 def _check_config(config: DecodingConfig, verifier: str) -> None:
+    if isinstance(config, Gemma4AssistantDecodingConfig):
+        raise ValueError("Gemma 4's assistant reads the target's KV cache, which vLLM keeps closed")
     if config.use_relaxed_acceptance_for_thinking:
         raise ValueError("use_relaxed_acceptance_for_thinking isn't supported inside vLLM")
     if config.is_adaptive and "adaptive_draft_len" in config.model_fields_set:

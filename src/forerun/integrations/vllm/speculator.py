@@ -49,10 +49,10 @@ class ForerunSpeculator(internals.DraftModelSpeculator):
             model_state_for, see_logits, verify, self._is_real
         )
 
-        borrow = partial(whole_vocabulary, target_model, self.vocab_size)
+        borrow = partial(whole_vocabulary, target_model, vllm_config.model_config)
         config = self._options.decoding_config()
         self._worker, self._drafter = load_worker(config, vllm_config.model_config, borrow)
-        needs = self._worker.needs(self._drafter)
+        needs = vllm_config.speculative_config.speculator_config.needs
         # With this much to spare, the table never cuts drafts that vLLM has scheduled.
         length = self.max_model_len + needs.max_drafts + 2
         ranks = Ranks(group.device_group) if group.world_size > 1 else None
