@@ -1,6 +1,6 @@
 """vLLM's tokens per second: plain, with its own n-grams, and with the plug-in. All run in turns.
 
-Run it in the environment that `make test-hosts` sets up. That build lacks oneDNN and a compiler for
+Run it in the environment that `make test-vllm` sets up. That build lacks oneDNN and a compiler for
 Triton, and the interpreter's cost per step would flatter speculation. So, for every contender:
 
 - the target's weights are packed for PyTorch's oneDNN, as vLLM's own would pack them;

@@ -38,7 +38,6 @@ def test_a_config_is_refused_before_the_model_loads(config, options, name):
     [
         ("custom", "vllm", {}, "--no-enable-prefix-caching"),
         ("ngram", "vllm", {"pipeline_parallel_size": 2}, "pipeline_parallel_size"),
-        ("ngram", "vllm", {"kv_sharing_fast_prefill": True}, "kv_sharing_fast_prefill"),
         ("ngram", "forerun", {"use_fp64_gumbel": True}, "use_fp64_gumbel"),
     ],
 )

@@ -26,7 +26,6 @@ _REQUIRED: dict[str, Any] = {
     "model_config.use_mla": False,
     "model_config.is_hybrid": False,
     "model_config.enable_sleep_mode": False,
-    "cache_config.kv_sharing_fast_prefill": False,
     "kv_transfer_config": None,
     "speculative_config.draft_sample_method": "greedy",
     "speculative_config.enable_adaptive_verification": False,
