@@ -170,6 +170,7 @@ def test_ragged_budgets_change_no_token(worker):
 
     plans, rows = itertools.cycle([(3, 5), (2, 1), (3, 0), (3, 7), (0, 3), (0, 0)]), []
     llm.core.speculator.draft_scheduler.plan = lambda batch: DraftPlan(*next(plans))
+    llm.core.speculator.draft_scheduler.prices = lambda batch: None
     llm.worker.register_forward_pre_hook(lambda _, a: rows.append(len(a[0]) - len(a[5].work)))
     assert token_ids(llm.generate(prompts, params)) == expected
     assert max(rows[1:]) == 7
