@@ -10,7 +10,6 @@ Triton, and the interpreter's cost per step would flatter speculation. So, for e
 
 import re
 import time
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -25,11 +24,11 @@ from torch.nn.utils.rnn import pad_sequence
 from triton.runtime.interpreter import InterpretedFunction
 
 from benchmarks import demo_model
+from benchmarks.in_turns import BATCH_SIZES, compare
 from benchmarks.machine import describe_machine
 from forerun.cli.prompts import Prompt, read_prompts
 from forerun.models.packing import linear_of
 
-BATCH_SIZES = (1, 8)
 MAX_LEN = 384
 RUNNER = "vllm.v1.worker.gpu"
 
@@ -75,22 +74,7 @@ def load(speculation: dict[str, Any] | None) -> vllm.LLM:
 
 def measure(engines: dict[str, vllm.LLM], prompts: list[Prompt], max_tokens: int) -> None:
     print(f"{describe_machine()}, vLLM {vllm.__version__}")
-    for size in BATCH_SIZES:
-        totals: dict[str, Counter[str]] = defaultdict(Counter)
-        for llm in engines.values():
-            _answer(llm, [Prompt("Count to ten.")] * size, 6, Counter())
-        for first in range(0, len(prompts) - size + 1, size):
-            for name, llm in engines.items():
-                _answer(llm, prompts[first:][:size], max_tokens, totals[name])
-        speeds = {name: total["tokens"] / total["seconds"] for name, total in totals.items()}
-        for name, speed in speeds.items():
-            total = totals[name]
-            print(
-                f"batch {size}, {name}: {speed:.1f} tokens/s, {speed / speeds['plain']:.2f}x; "
-                f"{total['tokens']} tokens in {total['steps']} steps, and "
-                f"{total['interpreted']:.1f} s off the clock",
-                flush=True,
-            )
+    compare({name: partial(_answer, llm) for name, llm in engines.items()}, prompts, max_tokens)
 
 
 def _answer(llm: vllm.LLM, prompts: list[Prompt], max_tokens: int, total: Any) -> None:

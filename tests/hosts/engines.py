@@ -3,41 +3,19 @@
 import gc
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from unittest import mock
 
 import vllm
-from transformers import AutoTokenizer
 from vllm.platforms.cpu import CpuPlatform
 from vllm.sampling_params import StructuredOutputsParams
 
-import forerun
-from forerun.checkpoints.target import Target
 from forerun.integrations.vllm import internals
+from tests.hosts import demo
+from tests.hosts.demo import MODEL, NEW_TOKENS, SCHEMA, prompts
 
-ROOT = Path(__file__).parents[2]
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BLOCK_SIZE, MAX_LEN, NEW_TOKENS = 32, 128, 24
-QUESTIONS = (
-    "What is the capital of France, and what is it known for?",
-    "Repeat this list twice: red, green, blue, yellow.",
-    "Write a Python function that adds two numbers.",
-)
-
-
-def _drafter(name):
-    return {"speculative_model": str(ROOT / f"examples/drafters/smollm2-135m-{name}")}
-
-
-CONFIGS = {
-    "mtp": {"decoding_type": "MTP", "max_draft_len": 3, **_drafter("mtp")},
-    "dspark": {"decoding_type": "DSpark", "max_draft_len": 4, **_drafter("dspark")},
-    "ngram": {"decoding_type": "NGram", "max_draft_len": 4},
-    "custom": {"decoding_type": "SuccessorConfig"},
-    "draft_model": {"decoding_type": "DraftTarget", "max_draft_len": 3, "speculative_model": MODEL},
-}
+BLOCK_SIZE, MAX_LEN = 32, 128
 WIDTH_ONE = {"use_dynamic_tree": True, "dynamic_tree_max_topK": 1}
-CONFIGS["mtp_with_ngrams"] = CONFIGS["mtp"] | WIDTH_ONE
+CONFIGS = demo.CONFIGS | {"mtp_with_ngrams": demo.CONFIGS["mtp"] | WIDTH_ONE}
 SETTINGS = {
     "model": MODEL,
     "dtype": "float32",
@@ -49,21 +27,6 @@ SETTINGS = {
     "max_num_batched_tokens": 32,
     "kv_cache_memory_bytes": 2**26,
 }
-
-
-@cache
-def tokenizer():
-    return AutoTokenizer.from_pretrained(MODEL)
-
-
-def encode(questions):
-    chats = [[{"role": "user", "content": question}] for question in questions]
-    return tokenizer().apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
-
-
-@cache
-def prompts():
-    return encode(QUESTIONS)
 
 
 def speculating(config, **options):
@@ -108,21 +71,9 @@ def steps_of(results):
     return [len(result.outputs[0].spec_decode_metrics.per_step_accepted) for result in results]
 
 
-@cache
-def _target():
-    return Target(MODEL, "float32", "cpu")
-
-
 def generate_ours(config, token_ids=None, **params):
-    import examples.custom_worker  # noqa: F401
-
-    config = config and config | {"adaptive_draft_len": False}
     with internals.uncompiled_modules():
-        llm = forerun.LLM(
-            _target(), config, tokenizer=tokenizer(), max_batch_size=4, max_seq_len=768
-        )
-    params = forerun.SamplingParams(**{"temperature": 0, "max_tokens": NEW_TOKENS} | params)
-    return llm.generate(token_ids or prompts(), params)
+        return demo.generate_ours(config, token_ids, **params)
 
 
 @cache
@@ -130,15 +81,9 @@ def our_steps(name):
     return [result.stats.steps for result in generate_ours(CONFIGS[name])]
 
 
-_SCHEMA = {
-    "type": "object",
-    "properties": {"capital": {"type": "string", "maxLength": 8}, "large": {"type": "boolean"}},
-    "required": ["capital", "large"],
-    "additionalProperties": False,
-}
 CASES = {
     "greedy": {},
-    "schema": {"structured_outputs": StructuredOutputsParams(json=_SCHEMA), "max_tokens": 16},
+    "schema": {"structured_outputs": StructuredOutputsParams(json=SCHEMA), "max_tokens": 16},
     "options": {
         "repetition_penalty": 1.3,
         "bad_words": ["Paris"],

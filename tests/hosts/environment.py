@@ -25,4 +25,4 @@ def pip(home, *arguments, check=True, **options):
 
 def install_forerun(home):
     """For its entry points, through which an engine finds the plug-in."""
-    pip(home, "install", "--quiet", "--no-deps", "--no-build-isolation", ROOT)
+    pip(home, "install", "--quiet", "--no-deps", "--no-build-isolation", f"--editable={ROOT}")

@@ -1,4 +1,4 @@
-"""Reaching a server on loopback."""
+"""Starting and reaching a server on loopback."""
 
 import socket
 import time
@@ -7,6 +7,14 @@ import openai
 import pytest
 
 from tests.hosts.demo import NEW_TOKENS
+
+
+def flags_of(settings):
+    return [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in settings.items()
+        if value is not None
+    ]
 
 
 def free_port():

@@ -11,16 +11,15 @@ import os
 import re
 import runpy
 import shutil
-import site
 import subprocess
 import sys
 import sysconfig
 import tempfile
-import venv
 from pathlib import Path
 
+from environment import create, install_forerun, pip
+
 VERSION = "0.36.0"
-ROOT = Path(__file__).parents[2]
 SOURCES = (
     *("activation", "layernorm", "pos_encoding", "utils"),
     *("cpu_attn", "cpu_isa", "sampling_kernels", "topk_topp_exact"),
@@ -74,11 +73,6 @@ class Driver(driver.DriverBase):
 Driver.__abstractmethods__ = frozenset()
 """,
 }
-
-
-def pip(home, *arguments, check=True, **options):
-    command = [home / "bin/python", "-m", "pip", *arguments]
-    return subprocess.run(command, check=check, **options)
 
 
 def download(home, source):
@@ -164,10 +158,7 @@ def register(source, packages):
 
 def main(home):
     source = home / "source"
-    packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
-    if not packages.exists():
-        venv.create(home, symlinks=True)
-    (packages / "project.pth").write_text("\n".join(site.getsitepackages()) + "\n")
+    packages = create(home)
     if not source.exists():
         download(home, source)
     if not (source / "vllm/_C_AVX512.so").exists():
@@ -175,8 +166,7 @@ def main(home):
         pip(home, "install", "--no-compile", f"--requirement={requirements}", "numba==0.65.0")
         compile_operators(source)
     register(source, packages)
-    # For its entry point, through which vLLM finds the plug-in.
-    pip(home, "install", "--quiet", "--no-deps", "--no-build-isolation", f"--editable={ROOT}")
+    install_forerun(home)
 
 
 if __name__ == "__main__":

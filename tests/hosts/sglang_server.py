@@ -16,7 +16,7 @@ from huggingface_hub import snapshot_download
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 
 from tests.hosts.demo import MODEL, NEW_TOKENS, ROOT, prompts
-from tests.hosts.serving import free_port, wait_until
+from tests.hosts.serving import flags_of, free_port, wait_until
 
 MAX_LEN, POOL_BYTES = 128, 2**26
 SETTINGS = {
@@ -51,14 +51,6 @@ os.environ["OMP_NUM_THREADS"] = "1"  # OpenMP's threads don't survive a fork
 @cache
 def model_folder():
     return snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-
-
-def flags_of(settings):
-    return [
-        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
-        for name, value in settings.items()
-        if value is not None
-    ]
 
 
 def speculating(config, folder):

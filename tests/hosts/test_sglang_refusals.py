@@ -10,7 +10,8 @@ from sglang.srt.server_args import prepare_server_args
 
 from forerun.integrations.sglang import internals, register
 from tests.hosts.demo import CONFIGS
-from tests.hosts.sglang_server import SETTINGS, flags_of, model_folder, running_sglang, speculating
+from tests.hosts.serving import flags_of
+from tests.hosts.sglang_server import SETTINGS, model_folder, running_sglang, speculating
 
 pytestmark = pytest.mark.demo_model
 NGRAM = CONFIGS["ngram"]

@@ -3,17 +3,16 @@
 import pytest
 import vllm
 
+from tests.hosts.demo import NEW_TOKENS, prompts
 from tests.hosts.engines import (
     BLOCK_SIZE,
     CONFIGS,
-    NEW_TOKENS,
     SETTINGS,
     WIDTH_ONE,
     generate,
     generate_case,
     generate_ours,
     our_steps,
-    prompts,
     running_vllm,
     speculating,
     steps_of,

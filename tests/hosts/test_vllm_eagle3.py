@@ -5,19 +5,9 @@ import pytest
 from forerun.checkpoints.target import Target
 from forerun.distill.run import DistillSettings, distill
 from forerun.integrations.vllm import internals
+from tests.hosts.demo import MODEL, NEW_TOKENS, QUESTIONS, prompts, tokenizer
 from tests.hosts.eagle3_acceptance import compare
-from tests.hosts.engines import (
-    MODEL,
-    NEW_TOKENS,
-    QUESTIONS,
-    generate,
-    prompts,
-    running_vllm,
-    speculating,
-    steps_of,
-    tokenizer,
-    tokens_of,
-)
+from tests.hosts.engines import generate, running_vllm, speculating, steps_of, tokens_of
 
 pytestmark = pytest.mark.demo_model
 

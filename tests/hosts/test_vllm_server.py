@@ -4,59 +4,21 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from urllib.request import ProxyHandler, build_opener
 
-import openai
 import pytest
-import torch
-import torch.nn.functional as F
 import yaml
-from transformers import AutoModelForCausalLM
 
-from tests.hosts.engines import (
-    MODEL,
-    NEW_TOKENS,
-    QUESTIONS,
-    ROOT,
-    SETTINGS,
-    generate_ours,
-    tokenizer,
-)
+from tests.hosts.demo import NEW_TOKENS, QUESTIONS, ROOT, save_with_even_heads
+from tests.hosts.engines import SETTINGS, generate_ours
+from tests.hosts.serving import asking, flags_of, free_port, wait_until
 
 pytestmark = pytest.mark.demo_model
 DOCUMENTED = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.DOTALL)[1]
-
-
-def save_with_even_heads(folder):
-    """The demo model has 3 KV heads, which two ranks can't share. A zero fourth does nothing."""
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
-    for layer in model.model.layers:
-        attention = layer.self_attn
-        for name, padding in {
-            "q_proj": (0, 0, 0, 192),
-            "k_proj": (0, 0, 0, 64),
-            "v_proj": (0, 0, 0, 64),
-            "o_proj": (0, 192),
-        }.items():
-            weight = getattr(attention, name).weight
-            weight.data = F.pad(weight.data, padding)
-    model.config.update({"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 64})
-    model.save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
-
-
-def wait_until(is_done, seconds):
-    for _ in range(seconds * 2):
-        if is_done():
-            return
-        time.sleep(0.5)
-    pytest.fail(f"still waiting after {seconds} s")
 
 
 @pytest.fixture(scope="module")
@@ -64,14 +26,9 @@ def address(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     save_with_even_heads(folder)
     (folder / "spec.yaml").write_text(DOCUMENTED)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     speculation = {"method": "forerun", "speculator_options": {"config": str(folder / "spec.yaml")}}
-    flags = [
-        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
-        for name, value in SETTINGS.items()
-        if name != "model"
-    ]
+    flags = flags_of(SETTINGS | {"model": None})
     command = [
         *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder, *flags),
         *("--host=127.0.0.1", f"--port={port}", "--served-model-name=demo"),
@@ -99,15 +56,7 @@ def address(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ask(address):
-    direct = openai.DefaultHttpxClient(trust_env=False)
-    client = openai.OpenAI(base_url=f"{address}/v1", api_key="none", http_client=direct)
-
-    def ask(question, **options):
-        options = {"temperature": 0, "max_tokens": NEW_TOKENS} | options
-        messages = [{"role": "user", "content": question}]
-        return client.chat.completions.create(model="demo", messages=messages, **options)
-
-    return ask
+    return asking(address)
 
 
 def metric(address, name):

@@ -12,18 +12,16 @@ from vllm.lora.request import LoRARequest
 
 from benchmarks.quantised import save_compressed
 from forerun.integrations.vllm.drafter import whole_vocabulary
+from tests.hosts.demo import MODEL, prompts, tokenizer
 from tests.hosts.engines import (
     CONFIGS,
     MAX_LEN,
-    MODEL,
     generate,
     generate_ours,
     our_steps,
-    prompts,
     running_vllm,
     speculating,
     steps_of,
-    tokenizer,
     tokens_of,
 )
 
