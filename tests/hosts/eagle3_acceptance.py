@@ -2,7 +2,7 @@
 
 from benchmarks import demo_model
 from forerun.cli.prompts import read_prompts
-from tests.hosts import engines
+from tests.hosts import demo, engines
 
 DEPTH = 3
 
@@ -33,7 +33,7 @@ if __name__ == "__main__":
     parser.add_argument("--max-tokens", type=int, default=64)
     options = parser.parse_args()
     questions = [prompt.text for prompt in read_prompts(options.prompts)[:: options.every]]
-    both = compare(options.drafter, engines.encode(questions), options.max_tokens)
+    both = compare(options.drafter, demo.encode(questions), options.max_tokens)
     for name, answers in zip(("vLLM", "Forerun"), both, strict=True):
         steps = [count for _, count in answers]
         tokens = sum(len(each) - 1 for each, _ in answers)
