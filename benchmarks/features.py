@@ -1,4 +1,4 @@
-"""What long prompts, sampling options, threads and a hybrid's prefill cost on a CPU, in bfloat16.
+"""What trees, long prompts, options, threads and a hybrid's prefill cost on a CPU, in bfloat16.
 
 Decoding is greedy, at batch 1 and with default configs, unless a case says otherwise.
 """
@@ -7,13 +7,13 @@ import argparse
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.demo_model import DSPARK, MODEL, MTP, ROOT
+from benchmarks.demo_model import DSPARK, FIXED, MODEL, MTP, ROOT
 from forerun import (
     LLM,
     DSparkDecodingConfig,
@@ -43,10 +43,10 @@ OPTIONS: dict[str, dict[str, Any]] = {
 LONG_PROMPT, HYBRID_PROMPT, THREADS, TOKENS = 8000, 2000, 16, 48
 
 
-def engine(loaded: Any, worker: str, max_batch_size: int = 1) -> LLM:
-    target, tokenizer = loaded
+def engine(loaded: Any, worker: str, max_batch_size: int = 1, **changes: Any) -> LLM:
+    (target, tokenizer), config = loaded, WORKERS[worker]
     options = {"max_batch_size": max_batch_size, "prefix_caching": False}
-    return LLM(target, WORKERS[worker], tokenizer=tokenizer, **options)
+    return LLM(target, config and config.model_copy(update=changes), tokenizer=tokenizer, **options)
 
 
 def timed(llm: LLM, prompt: list[int], **options: Any) -> tuple[float, float, int]:
@@ -61,6 +61,20 @@ def timed(llm: LLM, prompt: list[int], **options: Any) -> tuple[float, float, in
     if result.error:
         raise ValueError(result.error)
     return first - start, time.perf_counter() - first, len(result.token_ids) - 1
+
+
+def tree_step(loaded: Any) -> Iterator[str]:
+    engines = {worker: engine(loaded, worker) for worker in ("plain", "MTP tree", "DSpark tree")}
+    engines |= {f"{name}, fixed": engine(loaded, name, **FIXED) for name in list(engines)[1:]}
+    seconds, steps = dict.fromkeys(engines, 0.0), dict.fromkeys(engines, 0)
+    for prompt, (name, llm) in product(BUILT_IN_PROMPTS, engines.items()):
+        updates: list[Any] = []
+        with llm.watch(updates.append):
+            seconds[name] += timed(llm, encode(llm, prompt.text))[1]
+        steps[name] += len(updates) - 1
+    for name in engines:
+        ms, plain_ms = (1e3 * seconds[each] / steps[each] for each in (name, "plain"))
+        yield f"{name}: {ms:.1f} ms, or {ms / plain_ms:.2f} plain steps"
 
 
 def long_prompt(loaded: Any) -> Iterator[str]:
@@ -119,7 +133,8 @@ def hybrid_prefill(loaded: Any) -> Iterator[str]:
 
 if __name__ == "__main__":
     cases = {
-        case.__name__: case for case in (long_prompt, sampling_options, threads, hybrid_prefill)
+        case.__name__: case
+        for case in (tree_step, long_prompt, sampling_options, threads, hybrid_prefill)
     }
     parser = argparse.ArgumentParser("python -m benchmarks.features", description=__doc__)
     parser.add_argument("cases", nargs="+", choices=cases)
