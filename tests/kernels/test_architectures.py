@@ -78,7 +78,7 @@ def test_every_kernel_fits(arch):
     defined = re.findall(r"^def (\w+_kernel)\(", "".join(map(Path.read_text, sources)), re.M)
     compiled = check_limits(arch, launch_all_but_attention)
     compiled |= check_limits(arch, test_attention.launch_pass, "qwen3-8b", 1, 1, 1024, 16)
-    assert compiled == set(defined)
+    assert compiled == set(defined) - {"small_kernel"}  # a decorator
 
 
 def test_a_prompt_of_an_8b_model_fits_an_l4():
