@@ -12,6 +12,7 @@ from forerun.checkpoints.target import Target
 from forerun.models.attention import IMPLEMENTATION
 from forerun.models.causal_lm import max_positions
 from forerun.models.experts import choose_experts
+from forerun.models.internals import model_from_config
 from forerun.models.latent import is_sparse
 
 
@@ -30,7 +31,7 @@ class TargetOutline(Target):
         self.dtype, self.device, self.vocab_size = embedding.dtype, embedding.device, len(head)
         model_class, config = choose_class(copy.deepcopy(config), source)
         with init_empty_weights(include_buffers=False), self.device:
-            self.model = model_class._from_config(config, dtype=self.dtype)
+            self.model = model_from_config(model_class, config, self.dtype)
         self.config, self.decoder = self.model.config.get_text_config(), self.model.get_decoder()
         self.max_positions = max_positions(self.config)
         # Drafters copy the norms, and then fill their copies.

@@ -128,7 +128,7 @@ def fuse_norms(drafter: nn.Module) -> None:
 
 
 def _fused_norm(norm: Any, rows: Tensor) -> Tensor:
-    if not rows.dtype == norm.weight.dtype in _FUSED_DTYPES:
+    if rows.dtype != norm.weight.dtype or rows.dtype not in _FUSED_DTYPES:
         return type(norm).forward(norm, rows)
     return rms_norm(rows.flatten(0, -2), *_norm_of(norm)).view(rows.shape)
 
@@ -136,8 +136,10 @@ def _fused_norm(norm: Any, rows: Tensor) -> Tensor:
 def refresh(modules: Iterable[nn.Module]) -> None:
     """Renews what was derived from the weights and buffers of these modules."""
     for module in modules:
-        for part in [module] if isinstance(module, RotaryTable) else _projections([module]):
-            part.refresh()
+        if isinstance(module, RotaryTable):
+            module.refresh()
+        for projection in _projections([module]):
+            projection.refresh()
 
 
 def quantise(modules: Collection[nn.Module]) -> None:

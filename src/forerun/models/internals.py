@@ -57,3 +57,8 @@ def has_same_code(module: Any, model: type[nn.Module]) -> bool:
     ours, theirs = (getattr(inspect.unwrap(each), "__code__", None) for each in forwards)  # type: ignore[arg-type]
     parts = "co_code", "co_names", "co_consts"
     return all(getattr(ours, part, None) == getattr(theirs, part) for part in parts)
+
+
+def model_from_config(model_class: Any, config: Any, dtype: Any) -> Any:
+    """What the auto classes' `from_config` calls, for a class that has been chosen already."""
+    return model_class._from_config(config, dtype=dtype)
