@@ -70,6 +70,8 @@ def _engine(worker, model, rng):
         kv_cache_tokens=2 * MAX_SEQ_LEN,
         prefill_chunk_size=rng.choice([7, 16, 64]),
     )
+    # A measured cost would let the machine's load decide which events a seed meets.
+    llm.core.speculator.adapt(lambda: lambda batch, drafts, depth: 20 + batch + drafts + depth)
 
     def curse(worker, arguments):
         logits, step = arguments[3], arguments[5]
