@@ -6,7 +6,14 @@ import pytest
 import torch
 
 from forerun.kernels import backend, devices
-from forerun.kernels.attention import AttentionKind, PagedPlan, move_path, paged_attention, store_kv
+from forerun.kernels.attention import (
+    AttentionKind,
+    PagedPlan,
+    dense,
+    move_path,
+    paged_attention,
+    store_kv,
+)
 from forerun.kernels.attention.pools import Pools
 from forerun.kernels.layout import RowLayout, TreeMask
 from tests.kernels import sm90
@@ -166,6 +173,32 @@ def test_scores_far_from_zero(device):
     queries, kind = pool.rows(2, 16), AttentionKind(scale=100.0)
     result = paged_attention(queries, pool.caches[0], pool.plan, kind).cpu().double()
     torch.testing.assert_close(result, pool.attention(queries, kind), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("window", [None, 150])
+@pytest.mark.parametrize(
+    "requests",
+    [
+        [Request(1100, 1)],
+        [Request(700, 12, random_parents(12, seed=0)), Request(690, 3), Request(5, 2)],
+        [Request(300, 70)],
+    ],
+    ids=["decode", "tree", "prompt"],
+)
+def test_products_keep_large_scores_as_exact_as_attention_does(monkeypatch, requests, window):
+    """Rounding these scores to bfloat16 would give five times the error."""
+    monkeypatch.setattr(dense, "HAS_QUICKER_PRODUCTS", True)
+    monkeypatch.setattr(dense, "BLOCK_SCORES", 1 << 16)
+    monkeypatch.setattr(dense.F, "scaled_dot_product_attention", None)
+    monkeypatch.setattr(dense, "MIN_PRODUCT_WORK", 0)
+    pool = Pool(requests, (2, 64 + 48), torch.bfloat16, "cpu", padding=2, slack=1)
+    pool.caches[..., 0] = pool.caches[..., 0] * 0 + 16
+    queries, kind = pool.rows(6, 64), AttentionKind(scale=0.3, window=window)
+    queries[..., 0] = 8
+    expected = pool.attention(queries, kind)
+    result = paged_attention(queries, pool.caches[0], pool.plan, kind)
+    assert result.isfinite().all()
+    assert (result[: len(expected)] - expected).norm() < 0.006 * expected.norm()
 
 
 def test_cells_behind_the_window_are_not_read(device):

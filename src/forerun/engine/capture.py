@@ -13,8 +13,9 @@ import torch
 
 from forerun.engine.runner import Runner
 from forerun.host import Phase, StepShape, Work
-from forerun.host.graphs import Capture, capture_on_cuda, round_sizes
+from forerun.host.graphs import Capture, capture_on_cuda
 from forerun.host.step import MAX_BACKLOG
+from forerun.kernels.rounding import round_sizes
 
 # After this, start-up captures only a batch of one. The rest is captured when it comes up.
 CAPTURE_SECONDS = 5.0

@@ -13,6 +13,7 @@ from torch import Tensor
 from forerun.host.requests import RequestTable
 from forerun.host.step import MAX_BACKLOG, Phase, StepShape, Work, WorkerOutput
 from forerun.kernels import backend
+from forerun.kernels.rounding import round_up
 from forerun.kernels.upload import upload
 
 Forward = Callable[[StepShape, Tensor], WorkerOutput]
@@ -195,14 +196,3 @@ class StepGraphs:
         return shape._replace(
             work=(bound,) * batch, num_drafts=min(num_drafts, batch * drafts_each), request_ids=()
         )
-
-
-def round_up(count: int, bits: int = 2) -> int:
-    """Up to that many significant bits. Two give 0, 1, 2, 3, 4, 6, 8, 12, 16, 24, ..."""
-    step = 1 << max(count.bit_length() - bits, 0)
-    return -(-count // step) * step
-
-
-def round_sizes(most: int) -> list[int]:
-    """What `round_up` gives for the counts from 1 to `most`, in order."""
-    return sorted(set(map(round_up, range(1, most + 1))))

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from forerun.config import DecodingConfig
-from forerun.host.graphs import round_up
 from forerun.host.parallel.ranks import Ranks
 from forerun.host.protocols import WorkerNeeds
 from forerun.host.scheduling.acceptance import AcceptanceModel, Sample
 from forerun.host.step import Phase, Prices, SpecMetadata, StepShape, WorkerOutput
+from forerun.kernels.rounding import round_up
 
 StepCost = Callable[[int, int, int], float]
 """The time of a step, in any unit, from its requests, its verified drafts and its draft depth.

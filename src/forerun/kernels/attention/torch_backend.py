@@ -1,14 +1,15 @@
 """Paged attention in PyTorch: gather a few requests' cells, then attend densely."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from forerun.kernels.attention.dense import ProductAttention, attend, takes_products
 from forerun.kernels.attention.plan import AttentionKind, PagedPlan
 from forerun.kernels.attention.pools import Pools
+from forerun.kernels.rounding import round_up
 
 # Requests are gathered in groups of about this many cells, which stay in the CPU's cache.
 GROUP_CELLS = 4096
@@ -26,6 +27,7 @@ class _Group(NamedTuple):
     gathered: list[Tensor]  # [G * L, KV heads, D] of each pool; groups and layers reuse the memory
     keys: Tensor  # [G, KV heads, L, Dk], a view of that
     values: Tensor  # [G, KV heads, L, Dv], likewise
+    attend: Callable[..., Tensor]
 
 
 def store_kv(keys: Tensor, values: Tensor, pools: Pools, plan: PagedPlan) -> None:
@@ -42,7 +44,7 @@ def store_kv(keys: Tensor, values: Tensor, pools: Pools, plan: PagedPlan) -> Non
 def paged_attention(queries: Tensor, pools: Pools, plan: PagedPlan, kind: AttentionKind) -> Tensor:
     num_rows, heads, key_size = queries.shape
     sizes = (heads, key_size, pools.value_size, pools.tensors[0].shape[-2:], len(pools.tensors))
-    signature = (sizes, kind.window, kind.causal, kind.anchored, queries.dtype)
+    signature = (sizes, kind, kind.sinks is None, queries.dtype)
     if signature not in plan.shared:
         plan.shared[signature] = _plan_groups(plan, heads, pools, kind)
     groups, sources = plan.shared[signature]
@@ -55,7 +57,9 @@ def paged_attention(queries: Tensor, pools: Pools, plan: PagedPlan, kind: Attent
         query = query.view(*group.keys.shape[:2], -1, key_size)
         for pool, gathered in zip(pools.tensors, group.gathered, strict=True):
             _read(pool, 0, group.cells, gathered)
-        outputs.append(_attend(query, group.keys, group.values, group.bias, kind).flatten(0, 2))
+        outputs.append(
+            group.attend(query, group.keys, group.values, group.bias, kind).flatten(0, 2)
+        )
     joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
     return joined.index_select(0, sources).view(num_rows, heads, -1)
 
@@ -85,25 +89,6 @@ def _write(pool: Tensor, dim: int, cells: Tensor, rows: Tensor) -> None:
         pool[..., cells // pool.shape[-3], cells % pool.shape[-3], :, :] = rows
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, kind: AttentionKind) -> Tensor:
-    if query.is_cpu and query.dtype.itemsize == 2 and query.shape[2] == 1:
-        # In 16 bits, a CPU takes six times as long over a single row as over two.
-        return _attend(torch.cat([query, query], 2), key, value, bias, kind)[:, :, :1]
-    if kind.softcap is None and kind.sinks is None:
-        return F.scaled_dot_product_attention(query, key, value, bias, scale=kind.scale)
-    scores = query @ key.mT * kind.scale
-    if kind.softcap is not None:
-        scores = torch.tanh(scores / kind.softcap) * kind.softcap
-    scores = (scores + bias).to(torch.promote_types(scores.dtype, torch.float32))
-    weights = scores.softmax(-1)
-    if kind.sinks is not None:
-        kv_heads, rows = query.shape[1:3]
-        sinks = kind.sinks.view(kv_heads, -1, 1)
-        sinks = sinks.repeat_interleave(rows // sinks.shape[1], dim=1)
-        weights = weights * (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
-    return weights.to(value.dtype) @ value
-
-
 def _plan_groups(
     plan: PagedPlan, heads: int, pools: Pools, kind: AttentionKind
 ) -> tuple[list[_Group], Tensor]:
@@ -111,11 +96,18 @@ def _plan_groups(
     layout, kv_heads = plan.layout, pools.tensors[0].shape[-2]
     device = layout.slots.device
     head_ids = torch.arange(heads, device=device)
-    runs = list(_neighbours(plan))
-    most_cells = max((members.stop - members.start) * cells for members, _, cells in runs)
+    runs: list[tuple[slice, int, int, Callable[..., Tensor]]] = []
+    by_products = ProductAttention()
+    for members, height, width in _neighbours(plan):
+        if takes_products(pools.tensors[0], kind, height * heads // kv_heads, width):
+            # oneDNN compiles for each shape.
+            runs.append((members, height, round_up(width, bits=4), by_products))
+        else:
+            runs.append((members, height, width, attend))
+    most_cells = max((members.stop - members.start) * cells for members, _, cells, _ in runs)
     scratch = [pool.new_empty(most_cells, *pool.shape[-2:]) for pool in pools.tensors]
     groups, padded_rows = [], []
-    for members, num_queries, num_cells in runs:
+    for members, num_queries, num_cells, method in runs:
         size = members.stop - members.start
         if heads == kv_heads and scratch[0].dtype == torch.bfloat16:
             # PyTorch's bfloat16 attention takes five times as long for one row as for two.
@@ -146,6 +138,7 @@ def _plan_groups(
                 gathered=gathered,
                 keys=keys,
                 values=values,
+                attend=method,
             )
         )
     limits = torch.tensor(padded_rows, device=device)
