@@ -4,12 +4,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from forerun.kernels.verify.batch import Feature, FloatField
+from forerun.kernels.verify.batch import EDITS, Feature, FloatField
 from forerun.kernels.verify.noise import Stream
 from forerun.kernels.verify.torch_backend import noise
 from forerun.kernels.verify.torch_backend.distribution import argmax, draw
 from forerun.kernels.verify.torch_backend.requests import Requests, Step, first_columns
 from forerun.kernels.verify.types import Problem, RelaxedAcceptance
+
+# The calls that draw one level of a tree take about as long as reading this many logits.
+CALL_LOGITS = 100_000
 
 
 def match_chains(requests: Requests, draws: tuple[Tensor, Tensor] | None = None) -> Step:
@@ -66,13 +69,17 @@ def match_trees(requests: Requests) -> Step:
     nodes: list[Tensor] = []
     tokens: list[Tensor] = []
     bad_rows: list[Tensor] = []
+    best = _best_of_every_node(requests)
     for depth in range(problem.max_depth + 1):
-        logits = requests.edited_logits(node, depth, tokens)
-        if clocks is None:
-            token, bad = argmax(logits)
+        if best is not None:
+            token, bad = (each.gather(1, node) for each in best)
         else:
-            token, bad = draw(logits, requests.options, clocks[:, depth])
-        token = token[:, None]
+            logits = requests.edited_logits(node, depth, tokens)
+            if clocks is None:
+                token, bad = argmax(logits, (-1, 1))
+            else:
+                drawn = draw(logits, requests.options, clocks[:, depth])
+                token, bad = (each[:, None] for each in drawn)
         nodes.append(node)
         bad_rows.append(bad)
         if depth < problem.max_depth:
@@ -92,7 +99,23 @@ def match_trees(requests: Requests) -> Step:
         if relaxed is not None and thinking is not None:
             thinking = _think(thinking, token, relaxed)
     path = torch.cat(nodes, 1)
-    return _trim(requests, torch.cat(tokens, 1), path, path[:, 1:] > 0, torch.stack(bad_rows, 1))
+    return _trim(requests, torch.cat(tokens, 1), path, path[:, 1:] > 0, torch.cat(bad_rows, 1))
+
+
+def _best_of_every_node(requests: Requests) -> tuple[Tensor, Tensor] | None:
+    """Each node's greedy token and whether its row is bad, [B, 1 + N], if that is the quicker way.
+
+    None if the trees are large, or if a token depends on more than its own row.
+    """
+    batch, size = requests.drafts.shape
+    spare_logits = batch * (size - requests.problem.max_depth) * requests.vocab_size
+    if (
+        requests.features & (EDITS | Feature.SAMPLING)
+        or requests.problem.relaxed is not None
+        or spare_logits > requests.problem.max_depth * CALL_LOGITS
+    ):
+        return None
+    return argmax(requests.edited_logits(requests.arange(0, size + 1), 0, []), (batch, size + 1))
 
 
 def _clocks(requests: Requests, levels: Tensor) -> Tensor | None:
