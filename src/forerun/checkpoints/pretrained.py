@@ -15,7 +15,7 @@ from transformers import (
 from forerun.checkpoints.families import family_of
 from forerun.checkpoints.files import Checkpoint, Location, read_json
 from forerun.checkpoints.quantisation import (
-    SCALE_SUFFIX,
+    cast_unquantised,
     dequantise,
     exempting,
     fp8_block,
@@ -24,7 +24,6 @@ from forerun.checkpoints.quantisation import (
     widen_joined_heads,
 )
 from forerun.checkpoints.tensors import INDEX, WEIGHTS, StoredTensors, model_files
-from forerun.models.quantised import is_dense
 from forerun.models.support import check_config
 
 GENERATION_CONFIG = "generation_config.json"
@@ -67,9 +66,6 @@ def load_pretrained(
             dtype = dtype or torch.bfloat16
             if joins_heads:
                 joined = widen_joined_heads(tensors, block, config.head_dim, dtype, source)
-                for name, weight in joined.items():
-                    tensors[name] = weight
-                    del tensors[name + SCALE_SUFFIX]
                 if not widens:
                     config.quantization_config = exempting(quantisation, joined)
             if widens:
@@ -97,11 +93,7 @@ def load_pretrained(
     if scales := sorted(name for name in report["unexpected_keys"] if name.endswith(_SCALES)):
         raise ValueError(f"{source} is quantised in a way that isn't supported: it has {scales[0]}")
     if dtype and quantisation.get("quant_method") == "bitsandbytes":
-        # transformers leaves its unquantised weights in the dtype that they were stored in.
-        stored = model.dtype
-        for weight in model.parameters():
-            if is_dense(weight) and weight.dtype == stored:
-                weight.data = weight.data.to(dtype)
+        cast_unquantised(model, dtype)
     return model
 
 

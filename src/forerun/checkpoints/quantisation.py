@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.hub_kernels import get_kernel, lazy_load_kernel
 
-from forerun.models.quantised import method_of
+from forerun.models.quantised import is_dense, method_of
 
 Block = tuple[int, int]
 SCALE_SUFFIX = "_scale_inv"
@@ -73,14 +73,14 @@ def _load_kernels(method: str, device: torch.device) -> None:
 
 
 def widen_joined_heads(
-    tensors: Mapping[str, Tensor], block: Block, head_size: int, dtype: torch.dtype, source: str
-) -> dict[str, Tensor]:
-    """The weights of those `k_proj` and `v_proj` that were quantised together, head by head.
+    tensors: dict[str, Tensor], block: Block, head_size: int, dtype: torch.dtype, source: str
+) -> list[str]:
+    """Widens in `tensors`, and names, each `k_proj` and `v_proj` that were quantised together.
 
     In some of MiMo-V2-Flash's layers, a head's blocks run on from its keys' rows into its values'.
     No FP8 kernel takes that. It shows in the keys' scales, which are too many for one grid.
     """
-    widened: dict[str, Tensor] = {}
+    widened: list[str] = []
     for key in [n for n in tensors if n.endswith(".k_proj.weight") and n + SCALE_SUFFIX in tensors]:
         heads, blocks = len(tensors[key]) // head_size, len(tensors[key + SCALE_SUFFIX])
         if blocks == heads * -(-head_size // block[0]) != -(-heads * head_size // block[0]):
@@ -90,8 +90,19 @@ def widen_joined_heads(
                 for end in ("", SCALE_SUFFIX)
             }
             parts = dequantise(joined, block, dtype, source)[key].tensor_split([head_size], 1)
-            widened |= {name: part.flatten(0, 1) for name, part in zip(names, parts, strict=True)}
+            for name, part in zip(names, parts, strict=True):
+                tensors[name] = part.flatten(0, 1)
+                del tensors[name + SCALE_SUFFIX]
+            widened += names
     return widened
+
+
+def cast_unquantised(model: Any, dtype: torch.dtype) -> None:
+    """transformers leaves a bitsandbytes model's other weights in their stored dtype."""
+    stored = model.dtype
+    for weight in model.parameters():
+        if is_dense(weight) and weight.dtype == stored:
+            weight.data = weight.data.to(dtype)
 
 
 def exempting(options: Mapping[str, Any], weights: Iterable[str]) -> dict[str, Any]:
