@@ -12,8 +12,9 @@ from forerun.kernels.attention.plan import AttentionKind
 # quarter of the speed of oneDNN's plain products.
 _CPU = torch.cpu.get_capabilities()
 HAS_QUICKER_PRODUCTS = bool(_CPU.get("avx512_bf16") and not _CPU.get("amx_bf16"))
-# Those take more calls, which pay once cells * (rows + CELL_ROWS) reaches MIN_PRODUCT_WORK.
-CELL_ROWS, MIN_PRODUCT_WORK = 8, 20_000
+# Those take more calls, which pay once cells * (rows + CELL_ROWS) reaches MIN_PRODUCT_WORK. A short
+# prompt's rows count only up to MAX_ROWS, as it wouldn't repay compiling for its shape.
+CELL_ROWS, MAX_ROWS, MIN_PRODUCT_WORK = 8, 88, 24_000
 # Rows are taken in blocks of about this many scores, which stay in the CPU's cache.
 BLOCK_SCORES = 1 << 20
 MIN_BLOCK_ROWS = 32
@@ -27,7 +28,7 @@ def takes_products(keys: Tensor, kind: AttentionKind, rows: int, cells: int) -> 
         and keys.dtype == torch.bfloat16
         and kind.softcap is None
         and kind.sinks is None
-        and cells * (rows + CELL_ROWS) >= MIN_PRODUCT_WORK
+        and cells * (min(rows, MAX_ROWS) + CELL_ROWS) >= MIN_PRODUCT_WORK
     )
 
 

@@ -4,11 +4,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+_SIGNS = torch.tensor([[1], [-1]], dtype=torch.bfloat16, device="cpu")
+
 
 def rms_norm(rows: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Tensor:
     if residual is not None:
         rows.add_(residual)
-    return torch.rms_norm(rows, weight.shape, weight, eps)
+    if not rows.is_cpu or rows.dtype != torch.bfloat16:
+        return torch.rms_norm(rows, weight.shape, weight, eps)
+    # A CPU has a kernel only for LayerNorm, which is the same for a row beside its negative.
+    pairs = rows.unsqueeze(1) * _SIGNS
+    return torch.layer_norm(pairs, pairs.shape[1:], None, None, eps).select(1, 0) * weight
 
 
 def rotate_heads(

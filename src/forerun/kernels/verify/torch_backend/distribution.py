@@ -128,15 +128,19 @@ def draw(logits: Tensor, options: Options, clocks: Tensor) -> tuple[Tensor, Tens
     return race(weights, clocks, options.greedy), bad
 
 
-def argmax(logits: Tensor, shape: tuple[int, ...] = (-1,)) -> tuple[Tensor, Tensor]:
+def argmax(
+    logits: Tensor, shape: tuple[int, ...] = (-1,), widens: bool = True
+) -> tuple[Tensor, Tensor]:
     """The first best token of each row of `logits` [R, V], and which rows are bad, in `shape`."""
     # `amax` is vectorised and `argmax` is not, so the latter sees only the best block.
     rows, size = logits.shape
     # Blocks of any width will do here, and one that divides the row saves a padded copy.
     if (width := math.gcd(size, BLOCK)) >= BLOCK // 4:
-        blocks = logits.float().view(rows, -1, width)
+        blocks = logits.reshape(rows, -1, width)
     else:
-        blocks, width = _in_blocks(logits, -math.inf).float(), BLOCK
+        blocks, width = _in_blocks(logits, -math.inf), BLOCK
+    if widens:
+        blocks = blocks.float()
     best, block = blocks.amax(2, keepdim=True).max(1, keepdim=True)
     lane = blocks.gather(1, block.expand(-1, 1, blocks.shape[2])).argmax(2, keepdim=True)
     return lane.add_(block, alpha=width).view(shape), _not_finite(best).view(shape)

@@ -107,15 +107,19 @@ def _best_of_every_node(requests: Requests) -> tuple[Tensor, Tensor] | None:
 
     None if the trees are large, or if a token depends on more than its own row.
     """
-    batch, size = requests.drafts.shape
-    spare_logits = batch * (size - requests.problem.max_depth) * requests.vocab_size
+    problem, (batch, size) = requests.problem, requests.drafts.shape
+    logits = problem.target_logits
     if (
         requests.features & (EDITS | Feature.SAMPLING)
-        or requests.problem.relaxed is not None
-        or spare_logits > requests.problem.max_depth * CALL_LOGITS
+        or problem.relaxed is not None
+        or problem.bitmask is not None
+        or logits.numel() > (problem.max_depth + 1) * (batch * requests.vocab_size + CALL_LOGITS)
     ):
         return None
-    return argmax(requests.edited_logits(requests.arange(0, size + 1), 0, []), (batch, size + 1))
+    # Within a model's step, the page faults of a wider copy cost more than it saves.
+    best = argmax(logits.flatten(0, -2), (*logits.shape[:-1], 1), widens=False)
+    tokens, bad = (requests.rows(each, requests.arange(0, size + 1)) for each in best)
+    return tokens.view(batch, -1), bad.view(batch, -1)
 
 
 def _clocks(requests: Requests, levels: Tensor) -> Tensor | None:
