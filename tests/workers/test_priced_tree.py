@@ -61,9 +61,12 @@ def test_a_dear_level_is_left_to_ngrams(worker, no_grad):
 
 def test_the_scheduler_sets_prices(worker):
     llm = tiny_llm(worker, config={"adaptive_draft_len": True}, max_batch_size=1)
-    llm.core.speculator.adapt(lambda: lambda batch, drafts, depth: 100 + 4 * drafts + 5 * depth)
+    llm.core.speculator.adapt(
+        lambda: lambda batch, drafts, depth: 100 + 3 * (drafts > 0) + 4 * drafts + 5 * depth
+    )
     sizes = set()
     with llm.watch(lambda update: sizes.add(len(update.next_drafts))):
         llm.generate(PROMPTS[:1], GREEDY)
-    assert llm.core.speculator.draft_scheduler.prices(1).level > 0
+    prices = llm.core.speculator.draft_scheduler.prices(1)
+    assert prices.draft / prices.level == pytest.approx(4 / 5)
     assert len(sizes) > 2

@@ -93,7 +93,7 @@ class Candidates:
 
     def expand(
         self, path: Path, logits: dict[Path, float], mass: float, width: int, scoring: Scoring
-    ) -> list[Path]:
+    ) -> None:
         """Adds children from a node's likeliest tokens, which share that much of its chance."""
         matched, guess = self.ngram(path)
         if guess in logits:
@@ -108,12 +108,17 @@ class Candidates:
         copied = max(slope * matched + intercept, 0)
         unit = (1 - copied) * min(mass, 1) / max(sum(weights.values()), 1)
         # The n-gram candidate may be in this same pass, so it gets a score however low.
-        children = {
+        self.scores |= {
             path + token: chance * min(unit * weights.get(token, 0) + copied * (token == guess), 1)
             for token in ranked[:width] + list(guess)
         }
-        self.scores |= children
-        return list(children)
+
+    def best_at(self, depth: int, count: int) -> list[Path]:
+        level = [path for path in self.scores if len(path) == depth]
+        return sorted(level, key=self.scores.__getitem__, reverse=True)[:count]
+
+    def leaves(self) -> set[Path]:
+        return self.scores.keys() - {path[:-1] for path in self.scores}
 
     def likeliest(self, size: int, floor: float) -> list[Path]:
         """The root, and then at most `size` nodes. The sort is stable, so they form a tree."""
@@ -159,18 +164,17 @@ def add_children(
     vocab: DraftVocab | None,
     width: int,
     scoring: Scoring,
-) -> list[list[Path]]:
+) -> None:
     """Gives each node children from its row of `logits` [N, draft vocabulary]. None is padding."""
     count = min(max(CANDIDATES, width), logits.shape[1])
     temperatures = torch.tensor([max(tree.temperature, scoring.temperature) for tree, _ in nodes])
     columns, chances = top_tokens(logits, temperatures, count)
     tokens = columns if vocab is None else vocab.target_ids[columns]
     found = tokens, logits.gather(1, columns), chances.sum(1)
-    children = []
     for (tree, path), ids, values, mass in zip(nodes, *(t.tolist() for t in found), strict=True):
-        finite = {chr(t): v for t, v in zip(ids, values, strict=True) if math.isfinite(v)}
-        children.append([] if path is None else tree.expand(path, finite, mass, width, scoring))
-    return children
+        if path is not None:
+            finite = {chr(t): v for t, v in zip(ids, values, strict=True) if math.isfinite(v)}
+            tree.expand(path, finite, mass, width, scoring)
 
 
 def as_drafts(trees: list[Candidates], size: int, floor: float) -> Drafts:

@@ -1,6 +1,7 @@
 """Growing a draft tree by path probability, for any drafter that can expand a node."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from forerun.kernels.verify import DraftVocab
 from forerun.workers.candidates import (
     NGRAM_CHANCE,
     NGRAM_SIZE,
+    Candidates,
     Path,
     Scoring,
     add_children,
@@ -29,8 +31,9 @@ from forerun.workers.step import Accepted
 # match's successor. Fitted for likelihood, with the example head on prompts that its target wrote.
 NGRAM_WEIGHT = (0.12, -0.09)
 SCORING = Scoring(MIN_SCORING_TEMPERATURE, ngram_weight=NGRAM_WEIGHT)
-# A level adds about this share of the chances that n-grams leave to its nodes.
-LEVEL_YIELD = 0.8
+# A level adds about this share of the chances that n-grams leave to its nodes. With the example
+# head on held-out prompts, speed is within 0.5% of its best from 0.35 to 0.6.
+LEVEL_YIELD = 0.5
 
 Expand = Callable[[Tensor, Tensor], Tensor]
 """Drafts one level. Takes its nodes' tokens [B, F], and each one's parent as an index into the
@@ -94,25 +97,41 @@ def grow_priced_tree(
     trees, prices = roots(config, accepted, step), step.prices
     assert isinstance(prices, Prices)
     width, size = min(config.tree_width, root_logits.shape[1]), config.max_drafts
-    logits = root_logits
-    levels: list[list[Path | None]] = [[""] for _ in trees]
-    leaves: list[list[Path]] = [[""] for _ in trees]
+    logits, levels = root_logits, [[""] for _ in trees]
     for depth in range(1, step.draft_len + 1):
-        nodes = [(tree, path) for tree, level in zip(trees, levels, strict=True) for path in level]
-        children = iter(add_children(nodes, logits, vocab, width, SCORING))
-        gain, inputs = 0.0, []
-        for tree, level, own in zip(trees, levels, leaves, strict=True):
-            born = [path for _ in level for path in next(children)]
-            own[:] = [path for path in own if path not in level] + born
-            best = sorted(born, key=tree.scores.__getitem__, reverse=True)[:width]
-            floor, padding = tree.floor(size, prices.draft), width - len(best)
-            for path in best * (depth < tree.room):
-                gain += max(tree.scores[path] - floor, 0) * (1 - NGRAM_CHANCE[tree.ngram(path)[0]])
-            inputs.append([(ord(p[-1]), level.index(p[:-1])) for p in best] + [(0, 0)] * padding)
-            level[:] = best + [None] * padding
-        if depth == step.draft_len or LEVEL_YIELD * gain <= prices.level:
+        nodes = [
+            (tree, path)
+            for tree, level in zip(trees, levels, strict=True)
+            for path in _padded(level, len(logits) // len(trees), None)
+        ]
+        add_children(nodes, logits, vocab, width, SCORING)
+        above, levels = levels, [tree.best_at(depth, width) for tree in trees]
+        gain = sum(
+            _gain(tree, level, size, prices.draft)
+            for tree, level in zip(trees, levels, strict=True)
+            if depth < tree.room
+        )
+        if depth == step.draft_len or gain <= prices.level:
             break
-        logits = expand(*torch.tensor(inputs).permute(2, 0, 1).contiguous()).flatten(0, 1)
-    for tree, own in zip(trees, leaves, strict=True):
-        tree.scores |= tree.with_ngrams(own, size, prices.draft, step.draft_len)
+        tokens_and_sources = [
+            _padded([(ord(path[-1]), parents.index(path[:-1])) for path in level], width, (0, 0))
+            for parents, level in zip(above, levels, strict=True)
+        ]
+        tokens, sources = torch.tensor(tokens_and_sources).permute(2, 0, 1).contiguous()
+        logits = expand(tokens, sources).flatten(0, 1)
+    for tree in trees:
+        tree.scores |= tree.with_ngrams(tree.leaves(), size, prices.draft, step.draft_len)
     return as_drafts(trees, size, prices.draft)
+
+
+def _gain(tree: Candidates, level: list[Path], size: int, draft_price: float) -> float:
+    """The tokens that expanding those nodes should add to a tree of at most `size` drafts."""
+    floor = tree.floor(size, draft_price)
+    return LEVEL_YIELD * sum(
+        max(tree.scores[path] - floor, 0) * (1 - NGRAM_CHANCE[tree.ngram(path)[0]])
+        for path in level
+    )
+
+
+def _padded(items: list[Any], size: int, filler: Any) -> list[Any]:
+    return items + [filler] * (size - len(items))
