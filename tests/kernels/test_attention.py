@@ -189,6 +189,7 @@ def test_products_keep_large_scores_as_exact_as_attention_does(monkeypatch, requ
     """Rounding these scores to bfloat16 would give five times the error."""
     monkeypatch.setattr(dense, "HAS_QUICKER_PRODUCTS", True)
     monkeypatch.setattr(dense, "BLOCK_SCORES", 1 << 16)
+    monkeypatch.setattr(dense, "MIN_BLOCK_ROWS", 32)
     monkeypatch.setattr(dense.F, "scaled_dot_product_attention", None)
     monkeypatch.setattr(dense, "MIN_PRODUCT_WORK", 0)
     pool = Pool(requests, (2, 64 + 48), torch.bfloat16, "cpu", padding=2, slack=1)

@@ -17,7 +17,8 @@ HAS_QUICKER_PRODUCTS = bool(_CPU.get("avx512_bf16") and not _CPU.get("amx_bf16")
 CELL_ROWS, MAX_ROWS, MIN_PRODUCT_WORK = 8, 88, 24_000
 # Rows are taken in blocks of about this many scores, which stay in the CPU's cache.
 BLOCK_SCORES = 1 << 20
-MIN_BLOCK_ROWS = 32
+# Each product lays the keys or values out anew, which fewer rows don't repay.
+MIN_BLOCK_ROWS = 256
 
 
 def takes_products(keys: Tensor, kind: AttentionKind, rows: int, cells: int) -> bool:
