@@ -41,6 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--no-compile", action="store_true", help="Leave out transformers' compiled mode."
     )
+    parser.add_argument("--no-transformers", action="store_true", help="It takes half the time.")
     arguments = parser.parse_args()
     if arguments.every < 1 or arguments.max_tokens < 2:
         parser.error("--every must be at least 1, and --max-tokens at least 2")
@@ -97,6 +98,8 @@ def main() -> None:
     questions = read_prompts(arguments.prompts)[:: arguments.every]
     target, tokenizer = load_model(arguments.model, "bfloat16", "cpu")
     configs = configs_to_compare(target, arguments.drafter)
+    if tree := configs.get("MTP tree"):
+        configs["MTP tree, 12 deep"] = tree.model_copy(update={"max_draft_len": 12})
     options = engine_options(target, tokenizer, questions, max_tokens, batch_size=1)
     ours = {name: LLM(target, config, **options) for name, config in configs.items()}
     prompts = [encode(ours[PLAIN], one.question) for one in questions]
@@ -108,8 +111,10 @@ def main() -> None:
     engines = {
         report.LLAMA_CPP: peers.llama_cpp_modes(gguf, cells, target.eos_token_ids),
         report.TRANSFORMERS: peers.transformers_modes(reference, cells, not arguments.no_compile),
-        report.OURS: {name: {"default": partial(decode_with, llm)} for name, llm in ours.items()},
+        report.OURS: {name: {"": partial(decode_with, llm)} for name, llm in ours.items()},
     }
+    if arguments.no_transformers:
+        del engines[report.TRANSFORMERS]
     rows = time_modes(engines, reference, prompts, max_tokens)
     top_p = {}
     for name in (PLAIN, report.best_worker(rows)["mode"]):

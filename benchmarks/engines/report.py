@@ -23,13 +23,15 @@ def ratios(rows: Sequence[Row]) -> dict[str, float]:
     plain = {row["engine"]: speed(row) for row in rows if row["mode"] == PLAIN}
     fastest = {name: max(speed(row) for row in rows if row["engine"] == name) for name in plain}
     best = speed(best_worker(rows))
-    return {
-        "best worker / transformers' fastest": best / fastest[TRANSFORMERS],
+    found = {
         "best worker / our plain": best / plain[OURS],
-        "our plain / transformers' plain": plain[OURS] / plain[TRANSFORMERS],
         "best worker / llama.cpp's plain": best / plain[LLAMA_CPP],
         "best worker / llama.cpp's fastest": best / fastest[LLAMA_CPP],
     }
+    if TRANSFORMERS in plain:
+        found["best worker / transformers' fastest"] = best / fastest[TRANSFORMERS]
+        found["our plain / transformers' plain"] = plain[OURS] / plain[TRANSFORMERS]
+    return found
 
 
 def print_tables(results: dict[str, Any]) -> None:
