@@ -4,6 +4,7 @@ import errno
 import itertools
 import resource
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -205,3 +206,21 @@ def test_a_drafters_logits_are_scaled_and_capped_as_its_targets(family, method, 
     run(target, tmp_path, method=method)
     head = load_drafter(str(tmp_path / "out"), target).vocabulary.head
     torch.testing.assert_close(head(states), logits_of(model, states))
+
+
+def test_an_mtp_head_learns_from_the_prompt_but_is_scored_on_the_answer():
+    example = Example(torch.arange(12), prompt_len=5, states={"final": torch.zeros(12, 4)})
+    batch, calls = Batch([example], torch.device("cpu")), []
+
+    def drafter(tokens, hidden, positions, attention, module):
+        return hidden
+
+    def loss(predicted, rows, weights):
+        calls.append(weights)
+        return torch.zeros(()), weights > 0
+
+    drafter.layers = [None]
+    teacher = SimpleNamespace(states=batch.states("final"), loss=loss)
+    _, agreement = objectives.mtp_loss(drafter, batch, teacher)
+    assert calls[0][0].tolist() == pytest.approx([0.4] * 4 + [1] * 7 + [0] * 5)
+    assert agreement.tolist() == [7, 7]

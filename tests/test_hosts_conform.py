@@ -156,14 +156,13 @@ def demo_target():
     return Target("HuggingFaceTB/SmolLM2-135M-Instruct", "float32", "cpu")
 
 
-# From the release that wrote format 1.
+# What the release that wrote format 1 drafts with these tensors.
 RELEASED_DRAFTS = {
     "mtp": [
-        [30, 198, 198],
-        [314, 253, 2240],
-        [2240, 281, 4649],
-        [2240, 281, 4649],
-        [314, 260, 3995],
+        [30, 7042, 314],
+        [3575, 282, 7042],
+        [2240, 281, 7042],
+        [30, 7042, 314],
     ],
     "dspark": [
         [28, 3575, 282],

@@ -22,6 +22,8 @@ BATCH_COLUMNS = 4608
 
 MTP_UNROLLED_STEPS = 3
 MTP_ANCHORS = 40
+# A prompt's rows go through the layer anyway, and the target has labelled them too.
+MTP_PROMPT_WEIGHT = 0.4
 DSPARK_ANCHORS = 40
 DSPARK_DECAY = 4.0
 
@@ -110,7 +112,7 @@ def mtp_loss(drafter: MTPDrafter, batch: Batch, teacher: Teacher) -> tuple[Tenso
         The loss, and [2]: how many first drafts agree with the target, out of how many.
     """
     modules = [partial(drafter, module=module) for module in range(len(drafter.layers))]
-    return _chain_loss(modules, teacher.states.float(), batch, teacher)
+    return _chain_loss(modules, teacher.states.float(), batch, teacher, MTP_PROMPT_WEIGHT)
 
 
 def eagle3_loss(drafter: Eagle3Drafter, batch: Batch, teacher: Teacher) -> tuple[Tensor, Tensor]:
@@ -120,7 +122,11 @@ def eagle3_loss(drafter: Eagle3Drafter, batch: Batch, teacher: Teacher) -> tuple
 
 
 def _chain_loss(
-    modules: Sequence[Callable[..., Tensor]], states: Tensor, batch: Batch, teacher: Teacher
+    modules: Sequence[Callable[..., Tensor]],
+    states: Tensor,
+    batch: Batch,
+    teacher: Teacher,
+    prompt_weight: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """The first of `modules` takes `states` [B, L, hidden size], and each other the last's."""
     attention = BatchAttention(batch)
@@ -134,9 +140,11 @@ def _chain_loss(
     for module in range(len(modules)):
         outputs.append(run(outputs[-1], rows, module + 1, module, 0))
         labelled = batch.has_label(rows, module + 1)
-        loss, agrees = teacher.loss(outputs[-1], rows + module + 1, labelled.float())
+        in_prompt = ~batch.is_anchor & (rows + module + 1 < batch.lengths)
+        weights = labelled + in_prompt * prompt_weight
+        loss, agrees = teacher.loss(outputs[-1], rows + module + 1, weights)
         losses.append(loss)
-        agreements.append(torch.stack([agrees.sum(), labelled.sum()]))
+        agreements.append(torch.stack([(agrees & labelled).sum(), labelled.sum()]))
 
     attention.anchors = anchors = batch.sample_anchors(MTP_ANCHORS)
     hidden = batch.at(outputs[1], anchors)
