@@ -50,4 +50,5 @@ def test_the_best_worker_is_compared_with_each_peers_fastest_mode():
         for engine, modes in speeds.items()
         for mode, speed in modes.items()
     ]
-    assert list(report.ratios(rows).values()) == [3, 0.75, 8, 2, 0.5]
+    assert list(report.ratios(rows).values()) == [0.75, 2, 0.5, 3, 8]
+    assert list(report.ratios(rows[3:]).values()) == [0.75, 2, 0.5]

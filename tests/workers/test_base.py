@@ -20,9 +20,10 @@ from forerun import (
     register_worker,
 )
 from forerun.config import DecodingConfig
+from forerun.kernels.attention import dense
 from forerun.testing import ToyHost, toy_host
 from forerun.testing.toy_model import ToyAttention
-from tests.models import tiny_llm
+from tests.models import tiny_llm, tiny_model
 
 CONFIG = DecodingConfig()
 
@@ -158,8 +159,13 @@ def test_hooks_and_compilation_still_work():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo can't trace an enum.Flag")
-def test_a_real_worker_compiles_to_one_graph():
-    llm, params = tiny_llm("tree", config={"max_draft_len": 2}), SamplingParams(temperature=0)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_real_worker_compiles_to_one_graph(dtype, monkeypatch):
+    # In bfloat16, eager attention then takes the way of long contexts.
+    monkeypatch.setattr(dense, "HAS_QUICKER_PRODUCTS", True)
+    monkeypatch.setattr(dense, "MIN_PRODUCT_WORK", 0)
+    llm = tiny_llm("tree", tiny_model(dtype=dtype), config={"max_draft_len": 2})
+    params = SamplingParams(temperature=0)
     graphs, drafts = [], []
     for compiles in (False, True):
         if compiles:

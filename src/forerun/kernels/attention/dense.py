@@ -27,8 +27,8 @@ def takes_products(keys: Tensor, kind: AttentionKind, rows: int, cells: int) -> 
         HAS_QUICKER_PRODUCTS
         and keys.is_cpu
         and keys.dtype == torch.bfloat16
-        and kind.softcap is None
-        and kind.sinks is None
+        and kind.is_plain
+        and not torch.compiler.is_compiling()  # it can't trace their shared memory
         and cells * (min(rows, MAX_ROWS) + CELL_ROWS) >= MIN_PRODUCT_WORK
     )
 
@@ -44,7 +44,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, kind: Attent
     if query.is_cpu and query.dtype.itemsize == 2 and query.shape[2] == 1:
         # In 16 bits, a CPU takes six times as long over a single row as over two.
         return attend(torch.cat([query, query], 2), key, value, bias, kind)[:, :, :1]
-    if kind.softcap is None and kind.sinks is None:
+    if kind.is_plain:
         return F.scaled_dot_product_attention(query, key, value, bias, scale=kind.scale)
     scores = query @ key.mT * kind.scale
     if kind.softcap is not None:

@@ -33,6 +33,11 @@ class AttentionKind:
         if self.softcap is not None and not self.softcap > 0:
             raise ValueError(f"softcap must be above 0, got {self.softcap}")
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the weights are simply the softmax of the scaled scores."""
+        return self.softcap is None and self.sinks is None
+
 
 @dataclass(frozen=True, eq=False)
 class PagedPlan:

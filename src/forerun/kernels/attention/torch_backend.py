@@ -44,7 +44,7 @@ def store_kv(keys: Tensor, values: Tensor, pools: Pools, plan: PagedPlan) -> Non
 def paged_attention(queries: Tensor, pools: Pools, plan: PagedPlan, kind: AttentionKind) -> Tensor:
     num_rows, heads, key_size = queries.shape
     sizes = (heads, key_size, pools.value_size, pools.tensors[0].shape[-2:], len(pools.tensors))
-    signature = (sizes, kind, kind.sinks is None, queries.dtype)
+    signature = (sizes, kind.window, kind.causal, kind.anchored, kind.is_plain, queries.dtype)
     if signature not in plan.shared:
         plan.shared[signature] = _plan_groups(plan, heads, pools, kind)
     groups, sources = plan.shared[signature]
