@@ -143,8 +143,10 @@ class DraftScheduler:
             drafts, deepest = max(best.draft_budget or 0, batch), self._max_depth
             shallow = cost(batch, drafts, 1)
             level = (cost(batch, drafts, deepest) - shallow) / max(deepest - 1, 1)
-            # Having any drafts at all has a cost of its own, which one more doesn't add to.
-            draft = (cost(batch, 2 * drafts, 1) - cost(batch, batch, 1)) / (2 * drafts - batch)
+            # From the step's first draft, which has a cost of its own, to where one request has
+            # twice its share.
+            most = drafts + drafts // batch
+            draft = (cost(batch, most, 1) - cost(batch, 1, 1)) / (most - 1)
             self._prices[batch] = Prices(level * best_rate, draft * best_rate)
             # The worker drops the drafts that don't pay, so an easy step may have more.
             return DraftPlan(best.draft_len, 2 * (best.draft_budget or 0))
