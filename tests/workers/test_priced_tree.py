@@ -68,5 +68,6 @@ def test_the_scheduler_sets_prices(worker):
     with llm.watch(lambda update: sizes.add(len(update.next_drafts))):
         llm.generate(PROMPTS[:1], GREEDY)
     prices = llm.core.speculator.draft_scheduler.prices(1)
+    assert prices.level > 0
     assert prices.draft / prices.level == pytest.approx(4 / 5)
     assert len(sizes) > 2

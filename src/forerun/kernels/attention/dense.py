@@ -70,7 +70,6 @@ class ProductAttention:
 
     def __init__(self) -> None:
         self._memory: dict[str, Tensor] = {}
-        self._views: dict[tuple[str | int, ...], Tensor] = {}
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, kind: AttentionKind
@@ -94,9 +93,7 @@ class ProductAttention:
         return joined.view(requests, heads, num_rows, -1)
 
     def _buffer(self, name: str, *shape: int) -> Tensor:
-        if (name, *shape) not in self._views:
-            size = math.prod(shape)
-            if name not in self._memory or len(self._memory[name]) < size:
-                self._memory[name] = torch.empty(size, dtype=torch.bfloat16, device="cpu")
-            self._views[name, *shape] = self._memory[name][:size].view(shape)
-        return self._views[name, *shape]
+        size = math.prod(shape)
+        if name not in self._memory or len(self._memory[name]) < size:
+            self._memory[name] = torch.empty(size, dtype=torch.bfloat16, device="cpu")
+        return self._memory[name][:size].view(shape)
